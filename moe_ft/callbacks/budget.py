@@ -1,0 +1,84 @@
+"""Trains as far as a limit on forgetting allows."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from moe_ft.callbacks.anchor import AnchorCallback
+from moe_ft.callbacks.base import MoECallback
+from moe_ft.example import Example
+from moe_ft.files import remove
+from moe_ft.model import ranks
+from moe_ft.model.runner import Runner
+from moe_ft.progress import say
+from moe_ft.retention.memory import Teacher
+
+_CHECKS = 12
+_AIM = 0.7  # of the budget, so that most checks land inside it
+_MAX_CHANGE = 3.0
+_WEIGHT_RANGE = (0.05, 100.0)
+
+
+class ForgettingBudgetCallback(MoECallback):
+    """Steers the anchor's weight by the KL on held-out replay, and ends on the best overlay within `max_kl`.
+
+    Best means the lowest loss on `probe`, a fixed sample of the training data.
+    """
+
+    kept = ("best", "closest")
+
+    def __init__(self, max_kl: float, anchor: AnchorCallback, held_out: Teacher, probe: Sequence[Example]) -> None:
+        self.max_kl, self.anchor, self.held_out, self.probe = max_kl, anchor, held_out, probe
+
+    def start(self) -> None:
+        self.student = Runner(self.model)
+        self.base_loss = Runner.base_of(self.model).mean_loss(self.probe)
+        self.best: dict[str, float] | None = None
+        self.closest: float | None = None
+        self.latest: dict[str, float] = {}
+        self.folder = Path(self.args.output_dir, "within_budget")
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if state.global_step % max(state.max_steps // _CHECKS, 1) and state.global_step < state.max_steps:
+            return
+        kl = self.held_out.mean_divergence(self.student)
+        change = min(max(kl / (_AIM * self.max_kl), 1 / _MAX_CHANGE**0.5), _MAX_CHANGE)
+        self.anchor.weight = min(max(self.anchor.weight * change, _WEIGHT_RANGE[0]), _WEIGHT_RANGE[1])
+        self.closest = kl if self.closest is None else min(kl, self.closest)
+        self.latest, control.should_log = {"forgetting/held_out_replay": kl}, True
+        if kl <= self.max_kl:
+            loss = self.student.mean_loss(self.probe)
+            if loss < (self.best["loss"] if self.best else 0.99 * self.base_loss):
+                self.best = {"step": state.global_step, "kl": kl, "loss": loss}
+                self.model.save_pretrained(self.folder / str(state.global_step))
+                self._drop_outdated()
+
+    def _drop_outdated(self) -> None:
+        """Keep the best, and the one that the latest checkpoint will come back to."""
+        checkpointed = self.state.stateful_callbacks.get(self._key, {}).get("best")
+        needed = {str(best["step"]) for best in (self.best, checkpointed) if best}
+        for folder in self.folder.iterdir() if ranks.rank() == 0 else ():
+            if folder.name not in needed and self.best and int(folder.name) < self.best["step"]:
+                remove(folder)
+
+    def figures(self) -> dict[str, float]:
+        latest, self.latest = self.latest, {}
+        return latest
+
+    @property
+    def outcome(self) -> dict[str, Any]:
+        return {"max_kl": self.max_kl, "met": self.best is not None, "lowest_kl": self.closest, **(self.best or {})}
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        super().on_train_end(args, state, control)
+        if self.closest is None:
+            return
+        if self.best:
+            ranks.barrier()
+            self.model.load_adapter(self.folder / str(self.best["step"]))
+            say(f"Kept step {self.best['step']}, with forgetting of {self.best['kl']:.3g} (budget {self.max_kl}).")
+        else:
+            say(
+                f"No checkpoint that learned something stayed within --max_forgetting {self.max_kl} (the lowest was "
+                f"{self.closest:.3g}). The run keeps its last step. Raise the budget or lower --learning_rate."
+            )

@@ -1,0 +1,58 @@
+"""The base of callbacks that watch or steer routing in training passes."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moe_ft.callbacks.base import MoECallback
+from moe_ft.model.anatomy import LayerSpec, MoELayer, choose_layers, stock_model
+from moe_ft.model.batch import BATCH_KWARG, Batch
+
+
+class RoutedCallback(MoECallback):
+    """Subclasses override `routed`. Evaluation and generation are left alone."""
+
+    layer_spec: LayerSpec = None
+    per_token = False  # True if copies of a token may be treated differently, which rules out shared prefixes
+
+    def routed(self, place: int, layer: MoELayer, picks: Tensor, weights: Tensor) -> Tensor | None:
+        """See one layer's routing, and optionally return other weights. Zero weight skips an expert."""
+        return None
+
+    def start(self) -> None:
+        self.layers = choose_layers(self.model, self.layer_spec)
+        self.active = False
+        self.counting = False  # False while activation checkpointing repeats a layer
+        self._base = stock_model(self.model)
+        self._uses: Tensor | None = None
+        self.batch_share = 1.0
+        # SFTTrainer calls the backbone directly, so that is where a pass begins.
+        backbone = self._base.base_model
+        self.hooks.enter_context(backbone.register_forward_pre_hook(self._begin_pass, with_kwargs=True))
+        self.hooks.enter_context(backbone.register_forward_hook(self._end_pass, always_call=True))
+        for place, layer in enumerate(self.layers):
+            self.hooks.enter_context(layer.experts.register_forward_pre_hook(partial(self._on_routing, place, layer)))
+
+    def _begin_pass(self, backbone: Any, _: Any, kwargs: dict[str, Any]) -> None:
+        generating = not torch.is_grad_enabled()
+        self.active = self.counting = backbone.training and not generating
+        batch: Batch | None = kwargs.get(BATCH_KWARG) or vars(self._base).get("moe_ft_current_batch")
+        mask = kwargs.get("attention_mask")
+        self._uses = batch.uses if batch else mask.flatten() if isinstance(mask, Tensor) and mask.ndim == 2 else None
+        self.batch_share = batch.share if batch else 1.0
+
+    def _end_pass(self, *_: Any) -> None:
+        self.counting = False
+
+    def _on_routing(self, place: int, layer: MoELayer, _: Any, args: tuple[Tensor, ...]) -> tuple[Tensor, ...] | None:
+        weights = self.routed(place, layer, args[1], args[2]) if self.active else None
+        return None if weights is None else (args[0], args[1], weights)
+
+    def uses(self, like: Tensor) -> Tensor:
+        """How many real tokens each row of `like` stands for: 0 for padding, more in a shared prefix."""
+        return torch.ones(len(like), device=like.device) if self._uses is None else self._uses.to(like.device).float()
+
+    def zeros(self) -> Tensor:
+        return torch.zeros(len(self.layers), self.layers[0].width, device=self.device)

@@ -1,0 +1,1 @@
+"""Measuring what was learned and what was lost."""

@@ -1,0 +1,154 @@
+"""Runs a base and a tuned model over the same examples, and keeps what every figure in a report is made from."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from moe_ft.errors import UserError
+from moe_ft.example import Example
+from moe_ft.model import ranks
+from moe_ft.model.anatomy import MoELayer, find_layers, has_experts
+from moe_ft.model.batch import Batch
+from moe_ft.model.growth import Growth, expert_groups
+from moe_ft.model.head import Head, kl_per_token
+from moe_ft.model.runner import Runner
+from moe_ft.progress import track
+from moe_ft.routing.tap import tap_router
+from moe_ft.routing.usage import count_picks, entropy, watch_routing
+
+TOKEN_FIGURES = ("nll_before", "nll_after", "kl", "agrees", "right_before", "right_after", "overlap", "entropy", "effective")
+
+
+@dataclass
+class Pass:
+    """One model's view of a batch. Routing tensors are stacked over layers."""
+
+    hidden: Tensor
+    head: Head
+    picks: Tensor | None = None  # (layers, nodes, top_k)
+    usage: Tensor | None = None  # (layers, experts)
+    entropy: Tensor | None = None  # (nodes,) of the router's softmax, averaged over layers
+    effective: Tensor | None = None  # (nodes,) the number of equal weights with the same entropy as the chosen ones
+
+
+def run_pass(runner: Runner, batch: Batch) -> Pass:
+    layers = find_layers(runner.model) if has_experts(runner.model) else []
+    entropies: dict[int, Tensor] = {}
+
+    def note(layer: MoELayer, _: Tensor, logits: Tensor) -> Tensor:
+        entropies[layer.index] = entropy(logits.float().softmax(-1))
+        return logits
+
+    with runner.inference(), watch_routing(layers) as latest, ExitStack() as stack:
+        for layer in layers:
+            tap_router(stack, layer, partial(note, layer))
+        result = Pass(*runner.forward(batch))
+    if layers:
+        routed = [latest[layer.index] for layer in layers]
+        result.picks = torch.stack([r.picks for r in routed])
+        result.usage = torch.stack([count_picks(r.picks, r.weights, batch.uses, layers[0].width) for r in routed])
+        result.entropy = torch.stack(list(entropies.values())).mean(0)
+        result.effective = torch.stack([entropy(r.weights.float()).exp() for r in routed]).mean(0)
+    return result
+
+
+@dataclass
+class Comparison:
+    examples: Sequence[Example]
+    tokens: list[np.ndarray]  # for each example, (labelled tokens, TOKEN_FIGURES)
+    routing: dict[str, Tensor]  # totals: usage_before, usage_after (layers, experts); kept, plugin_tokens (layers,)
+
+    def per_token(self, figure: str) -> np.ndarray:
+        return np.concatenate([values[:, TOKEN_FIGURES.index(figure)] for values in self.tokens])
+
+    def per_example(self, figure: str) -> np.ndarray:
+        """Summed over each example's labelled tokens."""
+        return np.array([values[:, TOKEN_FIGURES.index(figure)].sum(dtype=np.float64) for values in self.tokens])
+
+    @property
+    def counts(self) -> np.ndarray:
+        return np.array([len(values) for values in self.tokens])
+
+    def mean(self, figure: str) -> float:
+        return float(self.per_example(figure).sum() / self.counts.sum())
+
+
+def compare(base: Runner, tuned: Runner, examples: Sequence[Example], title: str | None = None) -> Comparison:
+    mine = ranks.my_share(examples)
+    tokens: list[Any] = [None] * len(mine)
+    routing: dict[str, Tensor] = {}
+    numbering = _shared_numbering(base, tuned)
+    for batch in track((tuned if base.traits.packs else base).batches(mine), title, "batch"):
+        before = run_pass(base, batch)
+        after = before if tuned is base else run_pass(tuned, batch)
+        if not batch.members:
+            continue
+        totals, overlap = _routing_totals(before, after, batch, numbering)
+        routing = {name: routing.get(name, 0) + value.cpu() for name, value in totals.items()}
+        unknown = torch.full_like(batch.uses, torch.nan, dtype=torch.float32)
+        by_node = [unknown if value is None else value for value in (overlap, after.entropy, after.effective)]
+        table = torch.cat([_predictions(before, after, batch.targets), torch.stack(by_node, 1)[batch.predictors]], 1)
+        for member, values in zip(batch.members, table.cpu().split(batch.label_counts), strict=True):
+            tokens[member] = values.numpy()
+    parts = [part for part in ranks.from_all(routing) if part]
+    totals = {name: torch.stack([part[name] for part in parts]).sum(0) for name in (parts[0] if parts else ())}
+    return Comparison(examples, ranks.join_shares(tokens), totals)
+
+
+@torch.no_grad()
+def _predictions(before: Pass, after: Pass, targets: Tensor) -> Tensor:
+    if len(before.head.weight) != len(after.head.weight):
+        raise UserError("The two models have different vocabularies, so their predictions cannot be compared.")
+    chunks = []
+    for rows in before.head.chunks(len(targets)):
+        old = before.head.log_probs(before.hidden[rows])
+        new = old if after is before else after.head.log_probs(after.hidden[rows])
+        target, old_best, new_best = targets[rows], old.max(1).indices, new.max(1).indices
+        losses = [-log_probs.gather(1, target[:, None])[:, 0] for log_probs in (old, new)]
+        hits = old_best == new_best, old_best == target, new_best == target
+        chunks.append(torch.stack([*losses, kl_per_token(old, new).clamp(min=0), *hits], 1))
+    return torch.cat(chunks)
+
+
+def _shared_numbering(base: Runner, tuned: Runner) -> tuple[Tensor, int] | None:
+    """The base's number for each of the tuned model's experts, and how many are old; None if they do not correspond."""
+    if not (has_experts(base.model) and has_experts(tuned.model)):
+        return None
+    old, new = find_layers(base.model), find_layers(tuned.model)
+    if len(old) != len(new) or new[0].width < old[0].num_experts or old[0].top_k != new[0].top_k:
+        return None
+    # An overlay already numbers its experts last. An export interleaves them where routing is grouped.
+    groups = expert_groups(tuned.model.config) if new[0].columns is None else 1
+    order = Growth(old[0].num_experts, new[0].width, groups, [], {}, {}).order
+    return torch.tensor(order, device=tuned.device), old[0].num_experts
+
+
+def _routing_totals(
+    before: Pass, after: Pass, batch: Batch, numbering: tuple[Tensor, int] | None
+) -> tuple[dict[str, Tensor], Tensor | None]:
+    totals = {name: p.usage for name, p in (("usage_before", before), ("usage_after", after)) if p.usage is not None}
+    if numbering is None or before.picks is None or after.picks is None:
+        return totals, None
+    order, old_count = numbering
+    picks = order[after.picks]
+    kept = (before.picks[..., None] == picks[..., None, :]).any(-1).float().mean(-1)  # (layers, nodes)
+    totals["usage_after"] = totals["usage_after"][:, order.argsort()]
+    totals["kept"] = (kept * batch.uses).sum(1)
+    totals["plugin_tokens"] = ((picks >= old_count).any(-1) * batch.uses).sum(1).float()
+    return totals, kept.mean(0)
+
+
+def rounding_floor(base: Runner, examples: Sequence[Example]) -> float:
+    """The KL between two runs of the base that differ only in how tokens are batched."""
+    # A neighbour changes the shape of every product, and with it the order of sums.
+    neighbour = Example.of(examples[0].ids[:-25:-1])
+    with base.inference():
+        alone, head = base.forward(base.batch(examples))
+        together = base.forward(base.batch([*examples, neighbour]))[0][: len(alone)]
+        return max(float(head.divergence(together, head, alone)) / len(alone), 0.0)

@@ -1,0 +1,68 @@
+"""The unit that data, training and evaluation pass around."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+IGNORE = -100
+
+
+@dataclass(frozen=True, eq=False)
+class Example:
+    """Token ids, and for each whether the model is asked to predict it. The first token never is."""
+
+    ids: np.ndarray
+    labelled: np.ndarray
+
+    @classmethod
+    def of(cls, ids: Iterable[int], start: int = 1) -> "Example":
+        """Label every token from `start` on."""
+        array = np.fromiter(ids, dtype=np.int64)
+        return cls(array, np.arange(len(array)) >= max(start, 1))
+
+    @classmethod
+    def from_row(cls, row: Mapping[str, Any]) -> "Example":
+        ids = np.asarray(row["input_ids"], dtype=np.int64)
+        labelled = np.asarray(row.get("labels", ids)) != IGNORE
+        labelled[:1] = False
+        return cls(ids, labelled)
+
+    def to_row(self) -> dict[str, list[int]]:
+        return {"input_ids": self.ids.tolist(), "labels": np.where(self.labelled, self.ids, IGNORE).tolist()}
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    @property
+    def label_count(self) -> int:
+        return int(self.labelled.sum())
+
+    @property
+    def has_prompt(self) -> bool:
+        return self.label_count < len(self) - 1
+
+    @property
+    def last_answer(self) -> slice:
+        """The last unbroken run of labelled tokens."""
+        end = int(np.flatnonzero(self.labelled)[-1]) + 1
+        return slice(int(np.flatnonzero(~self.labelled[:end])[-1]) + 1, end)
+
+
+def shared_length(first: np.ndarray, second: np.ndarray) -> int:
+    length = min(len(first), len(second))
+    differing = np.flatnonzero(first[:length] != second[:length])
+    return int(differing[0]) if len(differing) else length
+
+
+def take_tokens(examples: Iterable[Example], tokens: int, labelled_only: bool = False) -> list[Example]:
+    """The first examples that together reach `tokens`. A prefix shared with the example before is free."""
+    taken: list[Example] = []
+    for example in examples:
+        if tokens <= 0:
+            break
+        free = shared_length(example.ids, taken[-1].ids) if taken else 0
+        tokens -= example.label_count if labelled_only else max(len(example) - free, 1)
+        taken.append(example)
+    return taken

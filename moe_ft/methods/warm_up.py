@@ -1,0 +1,235 @@
+"""Brings plug-in experts into a model without disturbing it, before they train with their router rows."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moe_ft.errors import UserError
+from moe_ft.example import Example, take_tokens
+from moe_ft.methods.router_rows import firing_rate, fit_rows
+from moe_ft.model import ranks
+from moe_ft.model.anatomy import MoELayer, device_of
+from moe_ft.model.overlay import DORMANT_BIAS, is_bias
+from moe_ft.model.overlay_model import OverlayModel
+from moe_ft.model.runner import Runner
+from moe_ft.progress import say, track
+from moe_ft.routing.capture import CAPTURE_BYTES, RouterInputs, capture_router_inputs, real_tokens
+from moe_ft.routing.usage import per_expert
+
+STEPS = ("rows", "imitate", "task")
+SAMPLE_TOKENS = 2048
+DORMANT_BELOW = 0.05  # share of held-out new tokens that a layer's rows must win
+_IMITATION_STEPS, _IMITATION_ROWS, _IMITATION_RATE = 16, 256, 0.02
+_TASK_STEPS, _TASK_RATE = 4, 3e-4
+
+
+@torch.no_grad()
+def connect(model: OverlayModel, layers: Sequence[MoELayer], live: bool = True) -> None:
+    """Give new experts an ordinary bias, or one that keeps them out, in families that have one."""
+    overlay = model.overlay
+    for name in (name for layer in layers for name in overlay.grown_names(layer) if is_bias(name)):
+        slices = overlay.get("plugin", name)
+        slices.copy_(overlay.mean_slices(name) if live else torch.full_like(slices, DORMANT_BIAS))
+
+
+class WarmUp:
+    """Each step returns its own figures. `replay` holds the routers' inputs on replay, where there is retention."""
+
+    def __init__(self, model: OverlayModel, examples: Sequence[Example], replay: dict[int, RouterInputs], tokens: int) -> None:
+        self.model, self.overlay, self.replay = model, model.overlay, replay
+        self.examples, self.device = examples, device_of(model)
+        self.runner = Runner(model)
+        layer = self.overlay.layers[0]
+        width = layer.tensor(layer.router_weight_name).shape[1]
+        tokens = min(tokens, CAPTURE_BYTES // (4 * width * len(self.overlay.layers)))
+        self.sample = take_tokens((Example.of(example.ids[:tokens]) for example in examples), tokens)
+        self.active = [layer for layer in self.overlay.layers if layer.index in self.overlay.config.plugin_layers]
+        self._outputs: dict[int, list[Tensor]] = {layer.index: [] for layer in self.overlay.layers}
+        self._usage = {layer.index: torch.zeros(layer.width, device=self.device) for layer in self.overlay.layers}
+        self._inputs = self._observe()
+
+    def _run_sample(self, title: str) -> None:
+        for _ in self.runner.sweep(ranks.my_share(self.sample), title):
+            pass
+
+    @contextmanager
+    def _on_experts(self, layers: Sequence[MoELayer], hook: Callable[..., Any]) -> Iterator[None]:
+        with ExitStack() as stack:
+            for layer in layers:
+                stack.enter_context(layer.experts.register_forward_hook(partial(hook, layer)))
+            yield
+
+    def _observe(self) -> dict[int, RouterInputs]:
+        def record(layer: MoELayer, _: Any, args: tuple[Tensor, ...], output: Tensor) -> None:
+            self._outputs[layer.index].append(output.to("cpu", copy=True))
+            real = real_tokens(self.overlay.base)[:, None]
+            self._usage[layer.index] += per_expert(args[1], args[2] * real, layer.width)
+
+        connect(self.model, self.overlay.layers)
+        with capture_router_inputs(self.model, 1) as inputs, self._on_experts(self.overlay.layers, record):
+            self._run_sample("Warm-up: reading the new data")
+        return inputs
+
+    def _share(self, layer: MoELayer, place: int, names: list[str]) -> None:
+        """Send a layer's fitted tensors from the rank that fitted them."""
+        for name in names if ranks.world_size() > 1 else ():
+            torch.distributed.broadcast(self.overlay.get("plugin", name).data, place % ranks.world_size())
+
+    def clone_rows(self) -> dict[str, float]:
+        """The textbook start, without warm-up: each new expert's row is that of the expert it copies."""
+        with torch.no_grad():
+            for layer, sources in self.clone_experts().items():
+                rows = self.overlay.base_tensor(layer.router_weight_name)[sources]
+                self.overlay.get("plugin", layer.router_weight_name).copy_(rows)
+        connect(self.model, [layer for layer in self.overlay.layers if layer not in self.active], live=False)
+        return {}
+
+    @torch.no_grad()
+    def clone_experts(self) -> dict[MoELayer, list[int]]:
+        """Start from the experts that the new data relies on most."""
+        sources = {}
+        for layer in self.active:
+            busiest = ranks.summed(self._usage[layer.index])[: layer.num_experts].argsort(descending=True, stable=True)
+            sources[layer] = [int(busiest[new % layer.num_experts]) for new in range(self.overlay.config.new_experts)]
+            for name in layer.expert_names:
+                self.overlay.get("plugin", name).copy_(self.overlay.base_tensor(name)[sources[layer]])
+        return sources
+
+    def rows(self) -> dict[str, float]:
+        """Fit the rows on most tokens, and judge them on the rest."""
+        layers = self.overlay.layers
+        rates = ranks.join_shares([self._fit_layer(layer) for layer in track(ranks.my_share(layers), "Warm-up: router rows", "layer")])
+        for place, layer in enumerate(layers):
+            self._share(layer, place, [layer.router_weight_name])
+        self.active = [layer for layer, rate in zip(layers, rates, strict=True) if rate]
+        connect(self.model, [layer for layer in layers if layer not in self.active], live=False)
+        self.clone_experts()
+        wins, misfires = torch.tensor([rate for rate in rates if rate] or [(0.0, 0.0)]).mean(0).tolist()
+        figures = {"new_tokens_won": wins, "dormant_layers": len(layers) - len(self.active)}
+        return figures | ({"replay_tokens_won": misfires} if self.replay else {})
+
+    def _fit_layer(self, layer: MoELayer) -> tuple[float, float] | None:
+        def split(tokens: RouterInputs) -> tuple[RouterInputs, RouterInputs]:
+            # Runs of tokens, so that held-out ones mostly come from other sentences.
+            held = torch.arange(len(tokens.best)) // 16 % 10 == 9
+            return (tokens[~held], tokens[held]) if held.any() else (tokens, tokens)
+
+        new, new_held = split(self._inputs[layer.index])
+        replay, replay_held = split(self.replay[layer.index]) if self.replay else (None, None)
+        rates = None
+        if layer in self.active:
+            rows = fit_rows(new, replay, self.device)
+            rates = firing_rate(rows, new_held), firing_rate(rows, replay_held) if replay_held else 0.0
+        if rates is None or rates[0] < DORMANT_BELOW:
+            rows, rates = fit_rows(new, replay, self.device, dormant=True), None
+        self.overlay.get("plugin", layer.router_weight_name).data.copy_(rows)
+        return rates
+
+    def imitate(self) -> dict[str, float]:
+        """Train each layer's new experts to supply what the displaced old ones did."""
+        lessons: dict[int, list[tuple[Tensor, ...]]] = {layer.index: [] for layer in self.overlay.layers}
+
+        def record(layer: MoELayer, _: Any, args: tuple[Tensor, ...], old_part: Tensor) -> Tensor:
+            hidden, picks, weights = args
+            before = self._outputs[layer.index].pop(0).to(old_part.device)
+            is_new = (picks >= layer.num_experts) & real_tokens(self.overlay.base)[:, None]
+            lesson = hidden, (picks - layer.num_experts).clamp(min=0), weights * is_new, before - old_part
+            lessons[layer.index].append(tuple(part[is_new.any(1)].cpu() for part in lesson))
+            return before  # so that later layers still see the base model's states
+
+        with self.model.hooks.switched("grown"), self._on_experts(self.overlay.layers, record):
+            self._run_sample("Warm-up: reading the displaced experts")
+        mine = {}
+        for place, layer in enumerate(self.active):
+            parts = [part for theirs in ranks.from_all(lessons.pop(layer.index)) for part in theirs]
+            if place % ranks.world_size() == ranks.rank():
+                mine[layer] = [torch.cat(column).to(self.device) for column in zip(*parts, strict=True)]
+        errors = ranks.join_shares([self._imitate_layer(layer, *mine[layer]) for layer in track(list(mine), "Warm-up: imitation", "layer")])
+        for place, layer in enumerate(self.active):
+            self._share(layer, place, layer.expert_names)
+        before, after = torch.tensor(errors or [(0.0, 0.0)]).mean(0).tolist()
+        return {"error_before": before, "error_after": after}
+
+    def _imitate_layer(self, layer: MoELayer, hidden: Tensor, picks: Tensor, weights: Tensor, missing: Tensor) -> tuple[float, float]:
+        """The error relative to the missing output, before and after."""
+        if not len(hidden):
+            return 0.0, 0.0
+        tensors = [self.overlay.get("plugin", name) for name in layer.expert_names]
+        groups = [{"params": [t], "lr": _IMITATION_RATE * float(t.detach().std())} for t in tensors]
+        optimizer = torch.optim.Adam(groups, fused=True)
+        energy = missing.float().square().mean().clamp(min=1e-20)
+
+        def error(rows: Tensor) -> Tensor:
+            with self.model.hooks.shadowing(layer):
+                output = self.model.hooks.run_bank("plugin", layer, hidden[rows], picks[rows], weights[rows])
+            return (output.float() - missing[rows]).square().mean() / energy
+
+        order = torch.randperm(len(hidden), generator=torch.Generator().manual_seed(layer.index))
+        held, rest = order[: len(order) // 10 + 1], order[len(order) // 10 :]
+        before = float(error(held).detach())
+        for step in range(_IMITATION_STEPS):
+            error(rest.roll(-step * _IMITATION_ROWS)[:_IMITATION_ROWS]).backward(inputs=tensors)
+            optimizer.step()
+            optimizer.zero_grad()
+        return before, float(error(held).detach())
+
+    def task(self) -> dict[str, float]:
+        """Train the new experts on the task loss with their rows held. Without replay, every token is sent to them."""
+        tensors = [self.overlay.get("plugin", name) for layer in self.active for name in layer.expert_names]
+        if not tensors:
+            return {}
+        optimizer = torch.optim.Adam(tensors, _TASK_RATE, fused=True)
+        losses = []
+        with ExitStack() as stack:
+            stack.enter_context(self.runner.evaluating())
+            for layer in self.active if not self.replay else ():
+                stack.enter_context(layer.experts.register_forward_pre_hook(partial(_force_new_experts, layer)))
+            for step in track(range(min(_TASK_STEPS, len(self.sample))), "Warm-up: task loss", "step"):
+                examples = [self.examples[place] for place in range(step, len(self.sample), _TASK_STEPS)]
+                labels = sum(example.label_count for example in examples)
+                total = torch.zeros((), device=self.device)
+                for batch in self.runner.batches(ranks.my_share(examples), at_least=1):
+                    hidden, head = self.runner.forward(batch, labelled_only=True)
+                    loss = head.cross_entropy(hidden, batch.targets) * bool(batch.members) / labels
+                    loss.backward()
+                    total += loss.detach()
+                for tensor in tensors:
+                    tensor.grad = ranks.summed(tensor.grad)
+                optimizer.step()
+                self.model.zero_grad()
+                losses.append(float(ranks.summed(total)))
+        return {"loss_first": losses[0], "loss_last": losses[-1]}
+
+    def run(self, steps: Sequence[str], done: dict[str, Any] | None = None) -> dict[str, dict[str, float]]:
+        """Run the given steps in order, apart from those whose figures are already in `done`."""
+        figures = dict(done or {})
+        if "rows" not in steps:
+            self.clone_rows()
+        for step in STEPS:
+            if step in steps and step not in figures:
+                figures[step] = getattr(self, step)()
+            if figures.get(step):
+                say(f"Warm-up, {step}: " + ", ".join(f"{k.replace('_', ' ')} {v:.3g}" for k, v in figures[step].items()))
+        if not self.active:
+            say("No layer can tell the new data from ordinary text, so the new experts stay dormant. Try --method lora.")
+        self.overlay.config.warmed_up = True
+        return figures
+
+
+def parse_steps(spec: str) -> list[str]:
+    steps = [] if spec == "none" else spec.split("+")
+    if not set(steps) <= set(STEPS):
+        raise UserError(f"--warm_up is none, or some of {', '.join(STEPS)} joined by +; not {spec}.")
+    return steps
+
+
+def _force_new_experts(layer: MoELayer, _: Any, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    """A token that picked no new expert gives its weakest slot to one."""
+    hidden, picks, weights = args
+    missed = (picks < layer.num_experts).all(1, keepdim=True)
+    weakest = torch.zeros_like(picks, dtype=torch.bool).scatter_(1, weights.argmin(1, keepdim=True), True)
+    return hidden, torch.where(missed & weakest, layer.num_experts + picks % (layer.width - layer.num_experts), picks), weights

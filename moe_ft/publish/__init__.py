@@ -1,0 +1,1 @@
+"""Stock checkpoints, model cards and the Hub."""

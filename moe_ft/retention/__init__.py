@@ -1,0 +1,1 @@
+"""Keeping what the base model knew."""

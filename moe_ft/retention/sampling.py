@@ -1,0 +1,154 @@
+"""Has the base model write its own broad sample of text and conversations."""
+
+import hashlib
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from importlib.resources import files
+from itertools import zip_longest
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import yaml
+
+from moe_ft.data.examples import Encoder
+from moe_ft.errors import UserError
+from moe_ft.example import Example
+from moe_ft.files import read_json, write_json
+from moe_ft.model import ranks
+from moe_ft.model.runner import Runner
+from moe_ft.progress import track
+
+# Many short samples cover more ground than a few long ones, and answers are lost at their start.
+SAMPLE_TOKENS = 80
+_USER_TOKENS = 32
+_ROWS = {"cpu": 64, "cuda": 256}
+_TOP_K = 50
+_TEMPERATURE = 0.9
+_MARK = "moeftmark"
+
+
+@dataclass
+class _Plan:
+    """A batch of samples that share a prefix. A bridge leads from the user's turn to the assistant's."""
+
+    prefix: list[int]
+    openers: list[list[int]]
+    bridges: list[list[int]]
+    seed: int
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("MOE_FT_CACHE") or Path.home() / ".cache" / "moe_ft")
+
+
+def sample_replay(teacher: Runner, encoder: Encoder, tokens: int, identity: str, seed: int = 0) -> list[Example]:
+    """About `tokens` sampled tokens. Each batch is cached under the weights' `identity` and its own settings."""
+    rows = min(_ROWS.get(teacher.device.type, 64), max(tokens // SAMPLE_TOKENS // 2, 2))
+    undated = Encoder(encoder.tokenizer, date="2000-01-01")
+    plans = list(_plans(encoder, tokens, rows, seed))
+    keys = [repr((identity, SAMPLE_TOKENS, _TEMPERATURE, plan)) for plan in _plans(undated, tokens, rows, seed)]
+    paths = [cache_folder() / "replay" / f"{hashlib.sha256(key.encode()).hexdigest()[:24]}.json" for key in keys]
+    missing = ranks.from_all([place for place, path in enumerate(paths) if not path.exists()])[0]
+    # Ranks of a sharded model must take each step together, so there they split each batch's rows instead.
+    sharded = ranks.is_sharded(teacher.model)
+    for start in range(0, len(missing), 1 if sharded else ranks.world_size()):
+        places = missing[start : start + (1 if sharded else ranks.world_size())]
+        title = f"Sampling replay {start + 1}/{len(missing)}"
+        mine = places if sharded else ranks.my_share(places)
+        written = ranks.join_shares([_write(teacher, encoder, plans[place], title, sharded) for place in mine])
+        for place, samples in zip(places, [_interleaved(written)] if sharded else written, strict=True):
+            if ranks.rank() == 0:
+                write_json(paths[place], samples, indent=None)
+    batches = ranks.from_all([read_json(path) for path in paths] if ranks.rank() == 0 else [])[0]
+    return [
+        Example.of(plan.prefix + sample, start=len(plan.prefix))
+        for plan, samples in zip(plans, batches, strict=True)
+        for sample in samples
+        if not is_degenerate(sample)
+    ]
+
+
+def _interleaved(shares: list[list[list[int]]]) -> list[list[int]]:
+    return [row for rows in zip_longest(*shares) for row in rows if row is not None]
+
+
+def is_degenerate(tokens: list[int]) -> bool:
+    """Too short to teach anything, or caught in a loop."""
+    triples = list(zip(tokens, tokens[1:], tokens[2:], strict=False))
+    return len(tokens) < 8 or len(set(triples)) < 0.5 * len(triples)
+
+
+def _plans(encoder: Encoder, tokens: int, rows: int, seed: int) -> Iterator[_Plan]:
+    openers = yaml.safe_load((files("moe_ft.retention") / "openers.yaml").read_text(encoding="utf-8"))
+
+    def encode(text: str) -> list[int]:
+        return encoder.tokenizer(text, add_special_tokens=False).input_ids
+
+    def plan(number: int, texts: list[str], count: int, tools: Any = None, chat: bool = False) -> _Plan:
+        order = np.random.default_rng([seed, number]).permutation(max(count, len(texts)))[:count]
+        chosen = [encode(texts[place % len(texts)].rstrip(" ")) for place in order]
+        if not chat:
+            return _Plan(encoder.opening, chosen, [], seed * 100_003 + number)
+        # Templates without a thinking switch ignore it, and give one bridge twice.
+        turn = [{"role": "user", "content": _MARK}]
+        forms = [encoder.chat.render(turn, tools, True, enable_thinking=on).split(_MARK) for on in (True, False)]
+        bridges = [encode(after) for before, after in forms if before == forms[0][0]]
+        return _Plan(encode(forms[0][0]), chosen, bridges, seed * 100_003 + number)
+
+    has_chat = bool(encoder.tokenizer.chat_template)
+    for number in range(max(round(tokens / (rows * SAMPLE_TOKENS)), 2)):
+        chat = has_chat and number % 2 == 0
+        yield plan(number, sum(openers["chat" if chat else "text"].values(), []), rows, chat=chat)
+    if has_chat and "tools" in str(encoder.tokenizer.chat_template):
+        try:
+            yield plan(100_000, openers["tool_requests"], max(tokens // SAMPLE_TOKENS // 32, 2), openers["tools"], True)
+        except UserError:
+            return  # the template mentions tools only to refuse them
+
+
+def _write(teacher: Runner, encoder: Encoder, plan: _Plan, title: str, split_rows: bool) -> list[list[int]]:
+    """Every row advances one token a step, forced or sampled, so the batch needs no padding."""
+    model, device = teacher.model, teacher.device
+    numbers = ranks.my_share(range(len(plan.openers))) if split_rows else list(range(len(plan.openers)))
+    special = set(encoder.tokenizer.get_added_vocab().values())
+    stops = encoder.chat.stop_tokens(model.generation_config)
+    rows = [
+        _Row(plan.openers[number], plan.bridges[number % len(plan.bridges)] if plan.bridges else None)
+        for number in numbers or [0]
+    ]
+    draws = np.random.default_rng(plan.seed).random((SAMPLE_TOKENS, len(plan.openers), 1))[:, numbers or [0]]
+    cache, sampled = None, [0] * len(rows)
+    with teacher.inference():
+        if plan.prefix:
+            cache = model(input_ids=torch.tensor([plan.prefix], device=device), use_cache=True, logits_to_keep=1).cache
+            cache.reorder_cache(torch.zeros(len(rows), dtype=torch.long, device=device))
+        for draw in track(draws, title, "token"):
+            step = [[row.advance(token, special, stops)] for row, token in zip(rows, sampled, strict=True)]
+            if not split_rows and all(row.done for row in rows):
+                break
+            output = model(input_ids=torch.tensor(step, device=device), cache=cache, use_cache=True)
+            cache = output.cache
+            top = output.logits[:, -1, : len(encoder.tokenizer)].float().topk(_TOP_K)
+            cumulative = (top.values / _TEMPERATURE).softmax(-1).cumsum(-1).cpu()
+            choice = (cumulative < torch.from_numpy(draw)).sum(-1, keepdim=True).clamp(max=_TOP_K - 1)
+            sampled = top.indices.cpu().gather(1, choice)[:, 0].tolist()
+    return [row.tokens for row in rows[: len(numbers)]]
+
+
+class _Row:
+    def __init__(self, opener: list[int], bridge: list[int] | None) -> None:
+        self.forced, self.bridge = list(opener), bridge
+        self.tokens: list[int] = []
+        self.done = False
+
+    def advance(self, sampled: int, special: set[int], stops: set[int]) -> int:
+        if self.done:
+            return sampled
+        if not self.forced and self.bridge is not None and (sampled in special or len(self.tokens) >= _USER_TOKENS):
+            self.forced, self.bridge = list(self.bridge), None
+        self.done = not self.forced and sampled in stops
+        self.tokens.append(self.forced.pop(0) if self.forced else sampled)
+        return self.tokens[-1]

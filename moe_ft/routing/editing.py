@@ -1,0 +1,54 @@
+"""Finds the tensor to change, in a model with an overlay or without one."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moe_ft.errors import UserError
+from moe_ft.model.anatomy import LayerSpec, MoELayer, choose_layers, owner_of, stock_model
+from moe_ft.model.overlay_model import overlay_model_of
+from moe_ft.model.runner import Runner
+from moe_ft.example import Example
+
+
+def live_tensor(model: Any, name: str) -> Any:
+    """The overlay's copy of a tensor (None if it has none), or a plain model's own."""
+    wrapped = overlay_model_of(model)
+    return wrapped.overlay.get("copy", name) if wrapped else getattr(*owner_of(stock_model(model), name))
+
+
+def trainable_router_tensors(model: Any, layer: MoELayer) -> list[Tensor]:
+    """The tensors that score the old experts."""
+    tensors = (live_tensor(model, name) for name, _ in layer.router.named_parameters(layer.router_name))
+    return [tensor for tensor in tensors if tensor is not None and tensor.requires_grad]
+
+
+def require_trainable_routers(model: Any, layers: Sequence[MoELayer], what: str) -> None:
+    wrapped = overlay_model_of(model)
+    plugin_layers = wrapped.overlay.config.plugin_layers if wrapped else []
+    if not any(trainable_router_tensors(model, layer) or layer.index in plugin_layers for layer in layers):
+        raise UserError(f"{what} needs routers that train. Pass --router train, or call unfreeze_routers().")
+
+
+def make_editable(model: Any, layers: LayerSpec) -> None:
+    """Give an overlay its own copies of the selection biases."""
+    names = [layer.selection_bias_name for layer in choose_layers(model, layers)]
+    if None in names:
+        raise UserError("This family's routers have no selection bias to update. Use --balance switch, kl or dynamic.")
+    wrapped = overlay_model_of(model)
+    if wrapped:
+        wrapped.overlay.config.copies += [name for name in names if name and name not in wrapped.overlay.config.copies]
+        wrapped.rebuild()
+
+
+def has_constant_weights(model: Any, layer: MoELayer) -> bool:
+    """True for top-1 routing with renormalised weights, where the task loss gives the router no gradient."""
+    if layer.top_k > 1:
+        return False
+    runner = Runner(model)
+    seen: list[Tensor] = []
+    with runner.inference(), layer.experts.register_forward_pre_hook(lambda _, args: seen.append(args[2])):
+        runner.forward(runner.batch([Example.of(range(1, 9))]))
+    return bool(torch.allclose(seen[0], seen[0][:1]))

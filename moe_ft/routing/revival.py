@@ -1,0 +1,56 @@
+"""Restarts an expert from a busy one."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moe_ft.model import ranks
+from moe_ft.model.anatomy import MoELayer
+from moe_ft.model.overlay_model import overlay_model_of
+from moe_ft.routing.editing import live_tensor, trainable_router_tensors
+
+_ROW_NOISE = 0.1  # relative to the donor's row: enough for the two to split its tokens
+
+
+def _trained_experts(model: Any, layer: MoELayer) -> list[int]:
+    wrapped = overlay_model_of(model)
+    if wrapped:
+        return wrapped.overlay.config.selected_experts.get(layer.index, [])
+    return list(range(layer.num_experts)) if layer.experts.down_proj.requires_grad else []
+
+
+def can_revive(model: Any, layer: MoELayer, with_weights: bool) -> bool:
+    return bool(trainable_router_tensors(model, layer)) and (not with_weights or bool(_trained_experts(model, layer)))
+
+
+@torch.no_grad()
+def revive(
+    model: Any, optimizer: Any, layer: MoELayer, expert: int, donor: int, with_weights: bool, noise: torch.Generator
+) -> bool:
+    """False if this expert's tensors do not train, and so cannot change."""
+    trained = _trained_experts(model, layer)
+    if not can_revive(model, layer, with_weights) or (with_weights and expert not in trained):
+        return False
+    row = ranks.whole(live_tensor(model, layer.router_weight_name))[donor]
+    row = row + _ROW_NOISE * row.std() * torch.randn(row.shape, generator=noise).to(row)
+    _overwrite(optimizer, live_tensor(model, layer.router_weight_name), expert, row)
+    logit_biases = [name for name, _ in layer.router.named_parameters(layer.router_name) if name.endswith(".bias")]
+    for name in filter(None, [layer.selection_bias_name, *logit_biases]):
+        if (bias := live_tensor(model, name)) is not None:
+            bias[..., expert] = bias[..., donor]
+    wrapped = overlay_model_of(model)
+    for name in layer.expert_names if with_weights else ():
+        stack = wrapped.overlay.get("selected", name) if wrapped else live_tensor(model, name)
+        source = ranks.whole(stack)[trained.index(donor)] if donor in trained or not wrapped else wrapped.overlay.base_tensor(name)[donor]
+        _overwrite(optimizer, stack, trained.index(expert), source)
+    return True
+
+
+def _overwrite(optimizer: Any, tensor: Tensor, place: int, value: Tensor) -> None:
+    """Set one slice, and clear the momentum that belonged to its old value."""
+    moments = [m for m in optimizer.state.get(tensor, {}).values() if isinstance(m, Tensor) and m.shape == tensor.shape]
+    for target, new in [(tensor, value), *((moment, 0) for moment in moments)]:
+        whole = ranks.whole(target)
+        whole[place] = new
+        ranks.assign(target, whole)

@@ -1,0 +1,43 @@
+"""Reads or changes a router's logits between its linear map and its own scoring rule."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+from torch import Tensor
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+
+from moe_ft.model.anatomy import MoELayer
+
+# (features, logits) -> logits, each (tokens, ...), with logits in the router's own column order
+Edit = Callable[[Tensor, Tensor], Tensor]
+
+
+class LogitTap(TorchFunctionMode):
+    """Routers differ in all but one step, `F.linear` with the router's weight, so that call is intercepted."""
+
+    def __init__(self, layer: MoELayer, edit: Edit) -> None:
+        super().__init__()
+        self.shape, self.edit = layer.tensor(layer.router_weight_name).shape, edit
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func is F.linear and args[1].shape == self.shape:
+            return self.edit(args[0].reshape(-1, self.shape[1]), result.reshape(-1, self.shape[0])).view_as(result)
+        return result
+
+
+def tap_router(stack: ExitStack, layer: MoELayer, edit: Edit) -> None:
+    """Apply `edit` in every call of the layer's router, until `stack` closes."""
+    open_taps: list[LogitTap] = []
+
+    def enter(*_: Any) -> None:
+        open_taps.append(LogitTap(layer, edit).__enter__())
+
+    def leave(*_: Any) -> None:
+        if open_taps:
+            open_taps.pop().__exit__(None, None, None)
+
+    stack.enter_context(layer.router.register_forward_pre_hook(enter))
+    stack.enter_context(layer.router.register_forward_hook(leave, prepend=True, always_call=True))

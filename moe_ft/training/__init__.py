@@ -1,0 +1,1 @@
+"""Arguments, the trainer, and the whole run from settings to report."""
