@@ -66,3 +66,9 @@ def take_tokens(examples: Iterable[Example], tokens: int, labelled_only: bool = 
         tokens -= example.label_count if labelled_only else max(len(example) - free, 1)
         taken.append(example)
     return taken
+
+
+def repeats_itself(tokens: list[int]) -> bool:
+    """Caught in a loop: under half of its runs of three tokens are distinct."""
+    triples = list(zip(tokens, tokens[1:], tokens[2:], strict=False))
+    return len(set(triples)) < 0.5 * len(triples)

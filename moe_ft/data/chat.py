@@ -21,7 +21,10 @@ class ChatFormat:
     def __init__(self, tokenizer: Any, date: str | None = None) -> None:
         """`date` (YYYY-MM-DD) is what templates that print today's date will see."""
         self.tokenizer = tokenizer
-        self.today = datetime.datetime.fromisoformat(date or datetime.date.today().isoformat())
+        try:
+            self.today = datetime.datetime.fromisoformat(date or datetime.date.today().isoformat())
+        except ValueError as error:
+            raise UserError(f"--template_date is written like 2026-01-31, not {date}.") from error
         self._templates: dict[bool, str] = {}
 
     def _template(self, has_tools: bool) -> str:
@@ -47,6 +50,11 @@ class ChatFormat:
     def _added_token(self) -> re.Pattern[str]:
         tokens = sorted((token for token in self.tokenizer.get_added_vocab() if token.strip()), key=len, reverse=True)
         return re.compile("|".join(map(re.escape, tokens)) or "$^")
+
+    @cached_property
+    def preamble(self) -> str:
+        """What the template puts before a first request, such as a default system prompt."""
+        return self.render([{"role": "user", "content": _MARK}]).partition(_MARK)[0]
 
     @cached_property
     def terminator(self) -> str | None:

@@ -1,6 +1,6 @@
 """Runs a base and a tuned model over the same examples, and keeps what every figure in a report is made from."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -79,7 +79,8 @@ class Comparison:
         return float(self.per_example(figure).sum() / self.counts.sum())
 
 
-def compare(base: Runner, tuned: Runner, examples: Sequence[Example], title: str | None = None) -> Comparison:
+def compare(base: Runner, tuned: Runner, examples: Sequence[Example], title: str | None = None, each: Callable[[Batch], None] | None = None) -> Comparison:
+    """`each` is called after both models have run a batch."""
     mine = ranks.my_share(examples)
     tokens: list[Any] = [None] * len(mine)
     routing: dict[str, Tensor] = {}
@@ -89,6 +90,8 @@ def compare(base: Runner, tuned: Runner, examples: Sequence[Example], title: str
         after = before if tuned is base else run_pass(tuned, batch)
         if not batch.members:
             continue
+        if each:
+            each(batch)
         totals, overlap = _routing_totals(before, after, batch, numbering)
         routing = {name: routing.get(name, 0) + value.cpu() for name, value in totals.items()}
         unknown = torch.full_like(batch.uses, torch.nan, dtype=torch.float32)

@@ -95,6 +95,9 @@ def set_routers(overlay: Overlay, layers: LayerSpec, train: bool) -> None:
     names = [name for layer in choose_layers(overlay.base, layers) for name in overlay.router_names(layer)]
     if train:
         add_copies(overlay, names)
+        for copy in (overlay.get("copy", name) for name in names):
+            if copy is not None:
+                copy.requires_grad_(True)
         return
     for name in set(names) & set(overlay.config.copies):
         copy = overlay.get("copy", name)

@@ -23,7 +23,7 @@ from moe_ft.routing.usage import per_expert
 STEPS = ("rows", "imitate", "task")
 SAMPLE_TOKENS = 2048
 DORMANT_BELOW = 0.05  # share of held-out new tokens that a layer's rows must win
-_IMITATION_STEPS, _IMITATION_ROWS, _IMITATION_RATE = 16, 256, 0.02
+_IMITATION_STEPS, _IMITATION_ROWS, _IMITATION_RATE = 16, 256, 0.01
 _TASK_STEPS, _TASK_RATE = 4, 3e-4
 
 
@@ -79,14 +79,13 @@ class WarmUp:
         for name in names if ranks.world_size() > 1 else ():
             torch.distributed.broadcast(self.overlay.get("plugin", name).data, place % ranks.world_size())
 
-    def clone_rows(self) -> dict[str, float]:
+    def clone_rows(self) -> None:
         """The textbook start, without warm-up: each new expert's row is that of the expert it copies."""
         with torch.no_grad():
             for layer, sources in self.clone_experts().items():
                 rows = self.overlay.base_tensor(layer.router_weight_name)[sources]
                 self.overlay.get("plugin", layer.router_weight_name).copy_(rows)
         connect(self.model, [layer for layer in self.overlay.layers if layer not in self.active], live=False)
-        return {}
 
     @torch.no_grad()
     def clone_experts(self) -> dict[MoELayer, list[int]]:
@@ -111,6 +110,11 @@ class WarmUp:
         wins, misfires = torch.tensor([rate for rate in rates if rate] or [(0.0, 0.0)]).mean(0).tolist()
         figures = {"new_tokens_won": wins, "dormant_layers": len(layers) - len(self.active)}
         return figures | ({"replay_tokens_won": misfires} if self.replay else {})
+
+    def separability(self, layers: int = 4) -> float:
+        """The share of held-out new tokens that silent rows can win, tried in a few layers spread over the model."""
+        tried = self.active[len(self.active) // (2 * layers) :: max(len(self.active) // layers, 1)]
+        return sum((self._fit_layer(layer) or (0.0, 0.0))[0] for layer in tried) / len(tried)
 
     def _fit_layer(self, layer: MoELayer) -> tuple[float, float] | None:
         def split(tokens: RouterInputs) -> tuple[RouterInputs, RouterInputs]:
@@ -163,14 +167,21 @@ class WarmUp:
         optimizer = torch.optim.Adam(groups, fused=True)
         energy = missing.float().square().mean().clamp(min=1e-20)
 
-        def error(rows: Tensor) -> Tensor:
+        def output(rows: Tensor) -> Tensor:
             with self.model.hooks.shadowing(layer):
-                output = self.model.hooks.run_bank("plugin", layer, hidden[rows], picks[rows], weights[rows])
-            return (output.float() - missing[rows]).square().mean() / energy
+                return self.model.hooks.run_bank("plugin", layer, hidden[rows], picks[rows], weights[rows]).float()
+
+        def error(rows: Tensor) -> Tensor:
+            return (output(rows) - missing[rows]).square().mean() / energy
 
         order = torch.randperm(len(hidden), generator=torch.Generator().manual_seed(layer.index))
         held, rest = order[: len(order) // 10 + 1], order[len(order) // 10 :]
-        before = float(error(held).detach())
+        with torch.no_grad():
+            before = float(error(held))
+            # A clone with a top logit overshoots. The best common scale removes most of that at once.
+            rows = rest[:_IMITATION_ROWS]
+            start = output(rows)
+            tensors[1] *= ((start * missing[rows]).sum() / start.square().sum().clamp(min=1e-20)).clamp(0.05, 1)
         for step in range(_IMITATION_STEPS):
             error(rest.roll(-step * _IMITATION_ROWS)[:_IMITATION_ROWS]).backward(inputs=tensors)
             optimizer.step()
@@ -204,13 +215,12 @@ class WarmUp:
                 losses.append(float(ranks.summed(total)))
         return {"loss_first": losses[0], "loss_last": losses[-1]}
 
-    def run(self, steps: Sequence[str], done: dict[str, Any] | None = None) -> dict[str, dict[str, float]]:
-        """Run the given steps in order, apart from those whose figures are already in `done`."""
-        figures = dict(done or {})
+    def run(self, steps: Sequence[str]) -> dict[str, dict[str, float]]:
+        figures = {}
         if "rows" not in steps:
             self.clone_rows()
         for step in STEPS:
-            if step in steps and step not in figures:
+            if step in steps:
                 figures[step] = getattr(self, step)()
             if figures.get(step):
                 say(f"Warm-up, {step}: " + ", ".join(f"{k.replace('_', ' ')} {v:.3g}" for k, v in figures[step].items()))

@@ -71,6 +71,7 @@ def named_tensors(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, Te
 
 def stock_model(model: Any) -> Any:
     """The transformers model inside any DDP, compile, PEFT or MoEAdapter wrapper."""
+    model = model if isinstance(model, nn.Module) else model.model
     for wrapper_attribute in ("module", "_orig_mod"):
         model = getattr(model, "_modules", {}).get(wrapper_attribute, model)
     return model.get_base_model() if hasattr(model, "get_base_model") else model
@@ -186,8 +187,8 @@ def linear_roles(model: Any, indices: Iterable[int]) -> dict[str, str]:
         prefix, decoder = decoders[index]
         layer = moe.get(index)
         for name, module in decoder.named_modules(prefix=prefix):
-            # Routers, gates and sparse-attention indexers choose rather than transform.
-            chooses = "indexer" in name or (layer and f"{name}.".startswith(f"{layer.router_name}."))
+            # Routers, gates and indexers choose rather than transform. Mamba reads dt_proj's weight without calling it.
+            chooses = re.search("indexer|dt_proj", name) or (layer and f"{name}.".startswith(f"{layer.router_name}."))
             if type(module) is not nn.Linear or chooses or module.out_features == 1:
                 continue
             if re.search("attn|attention|mamba|conv", name) or (layer is None and ".mixer." in name):

@@ -18,7 +18,7 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, dot
 from moe_ft.errors import UserError, first_line
 from moe_ft.files import PathLike, read_json
 from moe_ft.model.growth import weightless_model
-from moe_ft.model.quantized import QuantizedStack, expand_fp8, expand_mxfp4
+from moe_ft.model.stacks import QuantizedStack, expand_fp8, expand_mxfp4
 
 INDEX_FILE = "model.safetensors.index.json"
 

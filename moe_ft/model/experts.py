@@ -1,6 +1,7 @@
 """The experts function: one forward and one backward pass, written over tiles, for every method and family."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -62,6 +63,11 @@ def _slot_weights(weights: Tensor, dtype: torch.dtype) -> Tensor:
     return F.pad(weights.flatten().to(dtype), (0, 1))[:, None]
 
 
+def _without_autocast(like: Tensor) -> AbstractContextManager[Any]:
+    kind = like.device.type
+    return torch.autocast(kind, enabled=False) if torch.amp.is_autocast_available(kind) else nullcontext()
+
+
 class _Experts(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weights: Tensor, plan: tuple[Any, ...], *tensors: Any) -> Tensor:
@@ -98,7 +104,7 @@ class _Experts(torch.autograd.Function):
         grad_hidden = torch.zeros_like(hidden) if wants_hidden else None
         grad_weights = torch.zeros(len(slot_weights), device=hidden.device)
         grad_output = grad_output.contiguous()
-        with torch.autocast(hidden.device.type, enabled=False):
+        with _without_autocast(hidden):
             for tile, pre in zip(ctx.tiles, pre_activations, strict=True):
                 weight, grad = slot_weights[tile.slots], grad_output.index_select(0, tile.tokens)
                 grad_inner, grad_code = down.backward(tile, grad, wants_input=True)
@@ -142,7 +148,7 @@ def run_experts(
 
     def apply(hidden: Tensor, index: Tensor, weights: Tensor) -> Tensor:
         plan = make_tiles(index, weights, count, hidden.dtype, aligned), activation, torch.is_grad_enabled()
-        with torch.autocast(hidden.device.type, enabled=False):
+        with _without_autocast(hidden):
             return _Experts.apply(hidden, weights, plan, up, up_bias, up_a, up_b, down, down_bias, down_a, down_b)
 
     if not module.has_post_expert_norm:

@@ -41,7 +41,7 @@ class Growth:
     groups: int
     count_keys: list[str]  # config keys that hold the count
     axes: dict[str, int]  # tensor name -> its expert axis
-    counts: dict[str, int]  # name of an integer attribute -> its value in the resized model
+    counts: dict[str, Any]  # name of an attribute that holds the count -> its value in the resized model
 
     @property
     def order(self) -> list[int]:
@@ -95,11 +95,13 @@ def plan_growth(config: Any, change: int) -> Growth:
         for axis, size in enumerate(tensor.shape)
         if size != shapes[name][axis]
     }
-    counts = {
+    counts: dict[str, Any] = {
         f"{name}.{key}": value
         for layer in layers
         for name, module in after.get_submodule(layer.block_name).named_modules(prefix=layer.block_name)
         for key, value in vars(module).items()
         if type(value) is int and value != getattr(before.get_submodule(name), key) and name != layer.experts_name
     }
+    routers = {layer.router_name: after.get_submodule(layer.router_name) for layer in layers}
+    counts |= {f"{name}.config": router.config for name, router in routers.items() if "config" in vars(router)}
     return Growth(count, count + change, groups, keys, axes, counts)

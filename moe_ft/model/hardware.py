@@ -1,6 +1,7 @@
 """What this machine computes well in, and how much memory it has."""
 
 import ctypes
+import os
 import platform
 import sys
 
@@ -47,3 +48,14 @@ def reuse_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         libc.mallopt(_M_TRIM_THRESHOLD, 1 << 30)
+
+
+def prepare_process() -> None:
+    """For commands, which own their process. Under a launcher this joins the other ranks, also on CPUs."""
+    reuse_freed_memory()
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        from accelerate import PartialState
+
+        if not torch.cuda.is_available():
+            os.environ["ACCELERATE_USE_CPU"] = "true"
+        PartialState(cpu=not torch.cuda.is_available())

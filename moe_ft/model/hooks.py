@@ -1,7 +1,7 @@
 """Makes an unmodified transformers model compute with an overlay."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any, Literal
 
@@ -37,6 +37,7 @@ class OverlayHooks:
         self.overlay, self.base = overlay, overlay.base
         self.mode: Mode = "on"
         self._handles: list[Any] = []
+        self._checkpoints: dict[Any, Any] = {}
         use_fast_experts(self.base)
         for layer in overlay.layers:
             layer.low_rank = partial(self._expert_low_rank, layer)
@@ -51,15 +52,9 @@ class OverlayHooks:
         finally:
             self.mode = earlier
 
-    @contextmanager
-    def shadowing(self, layer: MoELayer) -> Iterator[None]:
+    def shadowing(self, layer: MoELayer) -> AbstractContextManager[None]:
         """The grown per-expert tensors of a layer's experts module, for running a bank outside the layer."""
-        names = {name: name for name in self.overlay.grown_names(layer) if name.startswith(layer.experts_name)}
-        self._shadow(names)
-        try:
-            yield
-        finally:
-            self._restore(names)
+        return self._shadowed({n: n for n in self.overlay.grown_names(layer) if n.startswith(layer.experts_name)})
 
     def refresh(self) -> None:
         """Follow a change in the overlay's config."""
@@ -74,8 +69,8 @@ class OverlayHooks:
             if growth and growth.groups > 1:
                 self._handles.append(layer.experts.register_forward_pre_hook(self._renumber, prepend=True))
         for scope, names in self._shadowed_by_scope().items():
-            self._handles.append(scope.register_forward_pre_hook(partial(self._shadow, names)))
-            self._handles.append(scope.register_forward_hook(partial(self._restore, names), always_call=True))
+            self._handles.append(scope.register_forward_pre_hook(partial(self._enter, names)))
+            self._handles.append(scope.register_forward_hook(partial(self._leave, names), always_call=True))
 
     def _shadowed_by_scope(self) -> dict[Any, dict[str, str]]:
         """For each decoder layer or lone module: shadowed attribute -> the base name that the overlay knows it by."""
@@ -96,7 +91,27 @@ class OverlayHooks:
         self._base_counts = {name: getattr(*owner_of(self.base, name)) for name in overlay.growth.counts} if overlay.growth else {}
         return scopes
 
-    def _shadow(self, names: dict[str, str], *_: Any) -> None:
+    def _enter(self, names: dict[str, str], scope: Any, _: Any) -> None:
+        if not (getattr(scope, "gradient_checkpointing", False) and scope.training and torch.is_grad_enabled()):
+            return self._shadow(names)
+        # Checkpointing repeats a layer's forward without its hooks, so the shadows go inside what it repeats.
+        checkpoint = self._checkpoints[scope] = scope._gradient_checkpointing_func
+        scope._gradient_checkpointing_func = lambda forward, *args: checkpoint(self._shadowed(names)(forward), *args)
+
+    def _leave(self, names: dict[str, str], scope: Any, *_: Any) -> None:
+        self._restore(names)
+        if scope in self._checkpoints:
+            scope._gradient_checkpointing_func = self._checkpoints.pop(scope)
+
+    @contextmanager
+    def _shadowed(self, names: dict[str, str]) -> Iterator[None]:
+        self._shadow(names)
+        try:
+            yield
+        finally:
+            self._restore(names)
+
+    def _shadow(self, names: dict[str, str]) -> None:
         if self.mode == "off":
             return
         growth = self.overlay.growth
@@ -111,7 +126,7 @@ class OverlayHooks:
                 value = growth.grow(name, value, self.overlay.get("plugin", name))
             vars(owner)[attribute] = value
 
-    def _restore(self, names: dict[str, str], *_: Any) -> None:
+    def _restore(self, names: dict[str, str]) -> None:
         for name in names:
             owner, attribute = owner_of(self.base, name)
             if name in self._base_counts:

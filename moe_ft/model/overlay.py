@@ -17,7 +17,7 @@ from moe_ft.model import ranks
 from moe_ft.model.anatomy import MoELayer, device_of, find_layers, owner_of
 from moe_ft.model.growth import Growth, plan_growth
 from moe_ft.model.overlay_config import CONFIG_FILE, WEIGHTS_FILE, OverlayConfig
-from moe_ft.model.quantized import QuantizedStack
+from moe_ft.model.stacks import StoredStack
 
 DORMANT_BIAS = -1e4
 
@@ -44,7 +44,7 @@ class Overlay(nn.Module):
     def base_tensor(self, name: str) -> Tensor:
         """A base tensor in full, however it is stored."""
         stored = getattr(*owner_of(self.base, name))
-        return stored.dense(torch.float32) if isinstance(stored, QuantizedStack) else ranks.whole(stored.detach())
+        return stored.dense(torch.float32) if isinstance(stored, StoredStack) else ranks.whole(stored.detach())
 
     def items(self) -> Iterator[tuple[str, str, Any]]:
         for key, tensor in self._parameters.items():
@@ -63,7 +63,7 @@ class Overlay(nn.Module):
             key = f"{piece}:{name}".replace(".", "/")
             if key not in earlier or earlier[key].shape != tuple(shape):
                 stored = getattr(*owner_of(self.base, name))
-                device = self._device or (stored.codes if isinstance(stored, QuantizedStack) else stored).device
+                device = self._device or stored.device
                 value = torch.empty(shape, device=device) if weightless else start().to(device, torch.float32, copy=True)
                 earlier[key] = nn.Parameter(self._placed(piece, name, value.contiguous()), requires_grad=trains)
             self._parameters[key] = earlier[key]

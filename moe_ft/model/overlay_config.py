@@ -59,3 +59,8 @@ class OverlayConfig:
 def is_overlay(folder: PathLike) -> bool:
     path = Path(folder, CONFIG_FILE)
     return path.is_file() and read_json(path).get("peft_type") == PEFT_TYPE
+
+
+def absolute_source(source: str) -> str:
+    """A Hub id as it is, and a folder in a form that works from any directory."""
+    return str(Path(source).absolute()) if source and Path(source).is_dir() else source

@@ -1,11 +1,12 @@
 """The module that trainers see: a PeftModel whose adapter is the overlay."""
 
 import hashlib
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
-from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 from peft import LoraConfig, PeftModelForCausalLM
 from peft.utils.constants import DUMMY_TARGET_MODULES
 
@@ -15,15 +16,19 @@ from moe_ft.model.anatomy import find_layers, stock_model
 from moe_ft.model.fold import merged_model
 from moe_ft.model.hooks import OverlayHooks
 from moe_ft.model.overlay import Overlay
-from moe_ft.model.overlay_config import OverlayConfig
-from moe_ft.model.quantized import QuantizedStack, weight_sample
+from moe_ft.model.overlay_config import OverlayConfig, absolute_source
+from moe_ft.model.stacks import StoredStack, weight_sample
 from moe_ft.model.ranks import whole
 
 
 def fingerprint(base: Any) -> str:
     """Identifies the weights, whatever their float type, quantisation or sharding."""
     samples = {name: weight_sample(whole(tensor.detach())) for name, tensor in base.named_parameters()}
-    samples |= {name: module.sample for name, module in base.named_modules() if isinstance(module, QuantizedStack)}
+    samples |= {name: module.sample for name, module in base.named_modules() if isinstance(module, StoredStack)}
+    return digest_of(samples)
+
+
+def digest_of(samples: Mapping[str, Tensor]) -> str:
     digest = hashlib.sha256()
     for name in sorted(samples):
         digest.update(samples[name].view(torch.uint8).numpy().tobytes())
@@ -38,14 +43,13 @@ class OverlayModel(PeftModelForCausalLM):
             raise UserError("This model already carries an adapter. Merge that first, or load the model again.")
         identity = fingerprint(base)
         if config is None:
-            name = base.name_or_path
             config = OverlayConfig(
-                base_model=str(Path(name).absolute()) if name and Path(name).is_dir() else name,
+                base_model=absolute_source(base.name_or_path),
                 base_revision=getattr(base.config, "_commit_hash", None),
                 base_fingerprint=identity,
                 quantize=getattr(base, "expert_quantization", None),
             )
-        _require_base(config, identity)
+        require_base(config, identity)
         super().__init__(base, LoraConfig(target_modules=DUMMY_TARGET_MODULES, task_type="CAUSAL_LM"))
         base.requires_grad_(False)
         self.overlay = Overlay(base, config)
@@ -64,7 +68,7 @@ class OverlayModel(PeftModelForCausalLM):
 
     def load_adapter(self, model_id: PathLike, *_: Any, **__: Any) -> None:
         saved = OverlayConfig.read(model_id)
-        _require_base(saved, self.overlay.config.base_fingerprint)
+        require_base(saved, self.overlay.config.base_fingerprint)
         for key in ("lora_alpha", "lora_experts", "selected_experts"):  # the rest shows in the tensors' shapes
             if getattr(saved, key) != getattr(self.overlay.config, key):
                 raise UserError(f"{model_id} was saved with another {key} than this overlay has.")
@@ -75,7 +79,7 @@ class OverlayModel(PeftModelForCausalLM):
         return merged_model(self.overlay)
 
 
-def _require_base(config: OverlayConfig, identity: str) -> None:
+def require_base(config: OverlayConfig, identity: str) -> None:
     if config.base_fingerprint != identity:
         revision = f" at revision {config.base_revision}" if config.base_revision else ""
         raise UserError(

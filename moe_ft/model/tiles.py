@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from moe_ft.model.quantized import QuantizedStack
+from moe_ft.model.stacks import StoredStack
 
-Stack = Tensor | QuantizedStack  # (experts, outputs, inputs)
+Stack = Tensor | StoredStack  # (experts, outputs, inputs)
 _BF16_ROW_STEP = 16  # the CPU's bf16 kernels are compiled for each shape, so few shapes are faster
 _FEW_ROWS = 192
 compiled = cache(lambda function: torch.compile(function, dynamic=True))
@@ -31,7 +31,7 @@ class ExpertTile:
 
     def product(self, rows: Tensor, stack: Stack, backward: bool = False, add_to: Tensor | None = None) -> Tensor:
         """`rows @ matrix.T`, or `rows @ matrix` going backward."""
-        if isinstance(stack, QuantizedStack):
+        if isinstance(stack, StoredStack):
             matrix = stack.matrices(self.expert, rows.dtype)
         else:
             matrix = stack[self.expert].to(rows.dtype)
@@ -79,7 +79,7 @@ class GroupedTile:
         return compiled(function) if fuses(self.slots.device) else function
 
     def product(self, rows: Tensor, stack: Stack, backward: bool = False, add_to: Tensor | None = None) -> Tensor:
-        matrices = stack.matrices(slice(None), rows.dtype) if isinstance(stack, QuantizedStack) else stack.to(rows.dtype)
+        matrices = stack.matrices(slice(None), rows.dtype) if isinstance(stack, StoredStack) else stack.to(rows.dtype)
         result = F.grouped_mm(rows, matrices if backward else matrices.mT, offs=self.ends)
         return result if add_to is None else add_to.add_(result)
 

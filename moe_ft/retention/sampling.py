@@ -15,7 +15,7 @@ import yaml
 
 from moe_ft.data.examples import Encoder
 from moe_ft.errors import UserError
-from moe_ft.example import Example
+from moe_ft.example import Example, repeats_itself
 from moe_ft.files import read_json, write_json
 from moe_ft.model import ranks
 from moe_ft.model.runner import Runner
@@ -23,6 +23,7 @@ from moe_ft.progress import track
 
 # Many short samples cover more ground than a few long ones, and answers are lost at their start.
 SAMPLE_TOKENS = 80
+_MIN_SAMPLE_TOKENS = 8
 _USER_TOKENS = 32
 _ROWS = {"cpu": 64, "cuda": 256}
 _TOP_K = 50
@@ -67,18 +68,12 @@ def sample_replay(teacher: Runner, encoder: Encoder, tokens: int, identity: str,
         Example.of(plan.prefix + sample, start=len(plan.prefix))
         for plan, samples in zip(plans, batches, strict=True)
         for sample in samples
-        if not is_degenerate(sample)
+        if len(sample) >= _MIN_SAMPLE_TOKENS and not repeats_itself(sample)
     ]
 
 
 def _interleaved(shares: list[list[list[int]]]) -> list[list[int]]:
     return [row for rows in zip_longest(*shares) for row in rows if row is not None]
-
-
-def is_degenerate(tokens: list[int]) -> bool:
-    """Too short to teach anything, or caught in a loop."""
-    triples = list(zip(tokens, tokens[1:], tokens[2:], strict=False))
-    return len(tokens) < 8 or len(set(triples)) < 0.5 * len(triples)
 
 
 def _plans(encoder: Encoder, tokens: int, rows: int, seed: int) -> Iterator[_Plan]:
@@ -113,7 +108,9 @@ def _write(teacher: Runner, encoder: Encoder, plan: _Plan, title: str, split_row
     """Every row advances one token a step, forced or sampled, so the batch needs no padding."""
     model, device = teacher.model, teacher.device
     numbers = ranks.my_share(range(len(plan.openers))) if split_rows else list(range(len(plan.openers)))
-    special = set(encoder.tokenizer.get_added_vocab().values())
+    # Left alone, a model runs on from the request into its answer, so a line break also ends the user's turn.
+    breaks = encoder.tokenizer(["\n", "\n\n"], add_special_tokens=False).input_ids
+    turn_ends = {*encoder.tokenizer.get_added_vocab().values(), *(ids[-1] for ids in breaks)}
     stops = encoder.chat.stop_tokens(model.generation_config)
     rows = [
         _Row(plan.openers[number], plan.bridges[number % len(plan.bridges)] if plan.bridges else None)
@@ -126,7 +123,7 @@ def _write(teacher: Runner, encoder: Encoder, plan: _Plan, title: str, split_row
             cache = model(input_ids=torch.tensor([plan.prefix], device=device), use_cache=True, logits_to_keep=1).cache
             cache.reorder_cache(torch.zeros(len(rows), dtype=torch.long, device=device))
         for draw in track(draws, title, "token"):
-            step = [[row.advance(token, special, stops)] for row, token in zip(rows, sampled, strict=True)]
+            step = [[row.advance(token, turn_ends, stops)] for row, token in zip(rows, sampled, strict=True)]
             if not split_rows and all(row.done for row in rows):
                 break
             output = model(input_ids=torch.tensor(step, device=device), cache=cache, use_cache=True)
@@ -144,10 +141,10 @@ class _Row:
         self.tokens: list[int] = []
         self.done = False
 
-    def advance(self, sampled: int, special: set[int], stops: set[int]) -> int:
+    def advance(self, sampled: int, turn_ends: set[int], stops: set[int]) -> int:
         if self.done:
             return sampled
-        if not self.forced and self.bridge is not None and (sampled in special or len(self.tokens) >= _USER_TOKENS):
+        if not self.forced and self.bridge is not None and (sampled in turn_ends or len(self.tokens) >= _USER_TOKENS):
             self.forced, self.bridge = list(self.bridge), None
         self.done = not self.forced and sampled in stops
         self.tokens.append(self.forced.pop(0) if self.forced else sampled)

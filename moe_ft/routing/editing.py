@@ -32,14 +32,19 @@ def require_trainable_routers(model: Any, layers: Sequence[MoELayer], what: str)
         raise UserError(f"{what} needs routers that train. Pass --router train, or call unfreeze_routers().")
 
 
+def selection_biases(model: Any, layers: LayerSpec) -> list[str]:
+    names = [layer.selection_bias_name for layer in choose_layers(model, layers) if layer.selection_bias_name]
+    if not names:
+        raise UserError("This family's routers have no selection bias to update. Use --balance switch, kl or dynamic.")
+    return names
+
+
 def make_editable(model: Any, layers: LayerSpec) -> None:
     """Give an overlay its own copies of the selection biases."""
-    names = [layer.selection_bias_name for layer in choose_layers(model, layers)]
-    if None in names:
-        raise UserError("This family's routers have no selection bias to update. Use --balance switch, kl or dynamic.")
+    names = selection_biases(model, layers)
     wrapped = overlay_model_of(model)
     if wrapped:
-        wrapped.overlay.config.copies += [name for name in names if name and name not in wrapped.overlay.config.copies]
+        wrapped.overlay.config.copies += [name for name in names if name not in wrapped.overlay.config.copies]
         wrapped.rebuild()
 
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from moe_ft.errors import UserError
 from moe_ft.example import Example
 from moe_ft.model import ranks
 from moe_ft.model.anatomy import MoELayer, find_layers
@@ -56,6 +57,11 @@ class Usage:
     picks: Tensor
     gate_weight: Tensor
 
+    def by(self, score: str) -> Tensor:
+        if score not in ("picks", "gate"):
+            raise UserError(f"Experts are scored by picks or gate, not by {score}.")
+        return self.picks if score == "picks" else self.gate_weight
+
 
 def measure_usage(runner: Runner, examples: Sequence[Example], title: str = "Profiling experts") -> Usage:
     layers = find_layers(runner.model)
@@ -86,3 +92,9 @@ def imbalance(counts: Tensor) -> Tensor:
 def idle(counts: Tensor, below: float = DEAD_BELOW) -> Tensor:
     """Experts with less than `below` of an even share of the picks."""
     return shares(counts) * counts.shape[-1] < below
+
+
+def co_activation(picks: Tensor, weights: Tensor, width: int) -> Tensor:
+    """(experts, experts): how many tokens picked both. The diagonal counts single picks."""
+    chosen = torch.zeros(len(picks), width, device=picks.device).scatter_add_(1, picks, (weights != 0).float())
+    return chosen.T @ chosen

@@ -1,4 +1,4 @@
-"""Frozen expert matrices in few bits, expanded only while they are used."""
+"""Frozen expert matrices in few bits or on disk, expanded only while they are used."""
 
 from collections.abc import Callable
 from typing import Any
@@ -47,32 +47,57 @@ def expand_mxfp4(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
     return blocks.mul_(torch.exp2(scales.float() - 127)[..., None]).flatten(-2)
 
 
-class QuantizedStack(nn.Module):
-    """Stands in for a stack of matrices (experts, outputs, inputs)."""
+class StoredStack(nn.Module):
+    """Stands in for a stack of expert matrices that is not held as a plain tensor."""
 
-    codes: Tensor
-    scales: Tensor
-
-    def __init__(self, codes: Tensor, scales: Tensor, expand: Callable[..., Tensor], dense: Tensor, transposed: bool):
+    def __init__(self, dense: Tensor, transposed: bool) -> None:
         """`dense` is the tensor that this replaces, in the family's own orientation."""
         super().__init__()
-        # As bytes, so that casting the model to another float type leaves the codes alone.
-        self.register_buffer("codes", codes.contiguous().view(torch.uint8), persistent=False)
-        self.register_buffer("scales", scales.contiguous().view(torch.uint8), persistent=False)
-        self.types = codes.dtype, scales.dtype
-        self.expand, self.transposed, self.shape = expand, transposed, dense.shape
-        self.sample = weight_sample(dense)
-        self.errors: list[float] = []  # relative error of each expert, where moe_ft did the quantising
+        self.transposed, self.shape, self.sample = transposed, dense.shape, weight_sample(dense)
+        self.register_buffer("marker", torch.empty(0, device=dense.device), persistent=False)
+
+    @property
+    def device(self) -> torch.device:
+        return self.get_buffer("marker").device
 
     def matrices(self, which: int | slice, dtype: torch.dtype) -> Tensor:
         """One expert or several, outputs before inputs."""
-        codes, scales = self.codes[which].view(self.types[0]), self.scales[which].view(self.types[1])
-        shape = self.shape[:0:-1] if self.transposed else self.shape[1:]
-        return self.expand(codes, scales, dtype).view(*([] if isinstance(which, int) else [-1]), *shape)
+        raise NotImplementedError
 
     def dense(self, dtype: torch.dtype) -> Tensor:
         matrices = self.matrices(slice(None), dtype)
         return matrices.mT.contiguous() if self.transposed else matrices
+
+
+class DiskStack(StoredStack):
+    """Read when used. With a reader that caches one layer, a model of any size can be evaluated."""
+
+    def __init__(self, read: Callable[[], Tensor], transposed: bool) -> None:
+        super().__init__(read(), transposed)
+        self.read = read
+
+    def matrices(self, which: int | slice, dtype: torch.dtype) -> Tensor:
+        matrices = self.read()[which].to(self.device, dtype)
+        return matrices.mT if self.transposed else matrices
+
+
+class QuantizedStack(StoredStack):
+    codes: Tensor
+    scales: Tensor
+
+    def __init__(self, codes: Tensor, scales: Tensor, expand: Callable[..., Tensor], dense: Tensor, transposed: bool):
+        super().__init__(dense, transposed)
+        # As bytes, so that casting the model to another float type leaves the codes alone.
+        self.register_buffer("codes", codes.contiguous().view(torch.uint8), persistent=False)
+        self.register_buffer("scales", scales.contiguous().view(torch.uint8), persistent=False)
+        self.types = codes.dtype, scales.dtype
+        self.expand = expand
+        self.errors: list[float] = []  # relative error of each expert, where moe_ft did the quantising
+
+    def matrices(self, which: int | slice, dtype: torch.dtype) -> Tensor:
+        codes, scales = self.codes[which].view(self.types[0]), self.scales[which].view(self.types[1])
+        shape = self.shape[:0:-1] if self.transposed else self.shape[1:]
+        return self.expand(codes, scales, dtype).view(*([] if isinstance(which, int) else [-1]), *shape)
 
 
 def weight_sample(tensor: Tensor) -> Tensor:

@@ -1,0 +1,191 @@
+"""MoEAdapter: the public face of a wrapped model."""
+
+import tempfile
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from moe_ft.data.examples import Encoder, Examples
+from moe_ft.errors import UserError
+from moe_ft.example import Example, take_tokens
+from moe_ft.files import PathLike
+from moe_ft.methods import presets
+from moe_ft.methods.warm_up import SAMPLE_TOKENS, STEPS, WarmUp, connect
+from moe_ft.model.anatomy import LayerSpec, MoELayer
+from moe_ft.model.fold import merged_model
+from moe_ft.model.loading import load_tokenizer, load_trained
+from moe_ft.model.overlay_config import OverlayConfig
+from moe_ft.model.overlay_model import OverlayModel, overlay_model_of
+from moe_ft.model.runner import Runner
+from moe_ft.publish import hub
+from moe_ft.retention.memory import Memory, remember
+from moe_ft.retention.replay import MIN_TOKENS, gather_replay
+from moe_ft.routing.usage import measure_usage
+
+PROFILE_TOKENS = 8192
+
+
+class MoEAdapter:
+    """Wraps a transformers MoE causal LM, whose weights it freezes and never changes.
+
+    `model` is what to train and generate with. Each method adds a piece to the overlay, and they combine.
+    """
+
+    def __init__(self, model: Any) -> None:
+        self.model = model if isinstance(model, OverlayModel) else OverlayModel(model)
+        vars(self.model)["moe_adapter"] = self
+        self.replay: list[Example] | None = None
+        self._memory: Memory | None = None
+
+    @classmethod
+    def of(cls, model: Any) -> "MoEAdapter":
+        wrapped = overlay_model_of(model)
+        if wrapped is None:
+            raise UserError("Wrap the model first: `adapter = MoEAdapter(model)`, then pass `adapter.model`.")
+        return vars(wrapped).get("moe_adapter") or cls(wrapped)
+
+    @property
+    def config(self) -> OverlayConfig:
+        return self.model.overlay.config
+
+    @property
+    def layers(self) -> list[MoELayer]:
+        return self.model.overlay.layers
+
+    @property
+    def trainable_parameters(self) -> int:
+        return sum(tensor.numel() for tensor in self.model.parameters() if tensor.requires_grad)
+
+    def _rebuilt(self) -> "MoEAdapter":
+        self.model.rebuild()
+        return self
+
+    def freeze_routers(self, layers: LayerSpec = None) -> "MoEAdapter":
+        """The default. A router that has already trained keeps what it learned."""
+        presets.set_routers(self.model.overlay, layers, train=False)
+        return self._rebuilt()
+
+    def unfreeze_routers(self, layers: LayerSpec = None) -> "MoEAdapter":
+        presets.set_routers(self.model.overlay, layers, train=True)
+        return self._rebuilt()
+
+    def add_lora(
+        self,
+        rank: int = 8,
+        alpha: float | None = None,
+        targets: Iterable[str] = presets.DEFAULT_LORA_TARGETS,
+        experts: presets.ExpertChoice | None = None,
+        layers: LayerSpec = None,
+    ) -> "MoEAdapter":
+        """`experts` limits the routed experts that are adapted, for example to `busiest_experts(data)`."""
+        presets.add_lora(self.model.overlay, rank, alpha or 2 * rank, targets, experts, layers)
+        self._memory = None
+        return self._rebuilt()
+
+    def add_experts(self, count: int = 2, layers: LayerSpec = None) -> "MoEAdapter":
+        """Add dormant experts to every layer; those in `layers` will train. `warm_up` connects them."""
+        presets.add_experts(self.model.overlay, count, layers)
+        self._memory = None
+        return self._rebuilt()
+
+    def busiest_experts(self, data: Any, tokenizer: Any = None, top_p: float = 0.2, score: str = "picks") -> dict[int, list[int]]:
+        """In each layer, the experts that make up `top_p` of the `picks` or of the `gate` weight on `data`."""
+        sample = take_tokens(self._encoder(tokenizer).load(data).shuffled(), PROFILE_TOKENS)
+        return presets.top_experts(self.layers, measure_usage(Runner.base_of(self.model), sample).by(score), top_p)
+
+    def select_experts(
+        self,
+        data: Any = None,
+        tokenizer: Any = None,
+        top_p: float = 0.2,
+        score: str = "picks",
+        experts: presets.ExpertChoice | None = None,
+        layers: LayerSpec = None,
+    ) -> "MoEAdapter":
+        """Train in full the busiest experts on `data`, or the given `experts` ({layer: [ids]})."""
+        if (data is None) == (experts is None):
+            raise UserError("select_experts takes either data to profile or a list of experts.")
+        presets.select_experts(self.model.overlay, experts or self.busiest_experts(data, tokenizer, top_p, score), layers)
+        return self._rebuilt()
+
+    def train_layers(self, layers: LayerSpec = "last:2") -> "MoEAdapter":
+        """Train all of some layers, apart from their routers."""
+        presets.train_layers(self.model.overlay, layers)
+        return self._rebuilt()
+
+    def train_everything(self) -> "MoEAdapter":
+        """Full fine-tuning, apart from the routers."""
+        presets.train_layers(self.model.overlay, None, whole_model=True)
+        return self._rebuilt()
+
+    def train_shared_experts(self, layers: LayerSpec = None) -> "MoEAdapter":
+        presets.train_shared_experts(self.model.overlay, layers)
+        return self._rebuilt()
+
+    def _encoder(self, tokenizer: Any) -> Encoder:
+        if isinstance(tokenizer, Encoder):
+            return tokenizer
+        return Encoder(tokenizer or load_tokenizer(self.config.base_model, self.config.base_revision))
+
+    def gather_replay(
+        self, data: Any, tokenizer: Any = None, tokens: int = MIN_TOKENS, also: Sequence[Any] = (), measured: Sequence[Any] = ()
+    ) -> list[Example]:
+        """Have the base write the replay for learning `data`. `also` is added to it, and `measured` is kept out."""
+        encoder = self._encoder(tokenizer)
+        sources, excluded = [encoder.load(source) for source in also], chain(*map(encoder.load, measured))
+        self.replay, self._memory = gather_replay(self.model, encoder, encoder.load(data), tokens, sources, excluded), None
+        return self.replay
+
+    def memory(self) -> Memory:
+        """What the base model makes of the replay, computed once."""
+        if self._memory is None:
+            if not self.config.warmed_up:
+                connect(self.model, self.layers)
+            self._memory = remember(self.model, self.replay or [])
+        return self._memory
+
+    def start_warm_up(self, data: Examples, tokens: int = SAMPLE_TOKENS, retains: bool = True) -> WarmUp:
+        return WarmUp(self.model, data.shuffled(), self.memory().router_inputs if retains else {}, tokens)
+
+    def warm_up(
+        self,
+        dataset: Any,
+        tokenizer: Any = None,
+        replay: Any = "self",
+        replay_tokens: int = MIN_TOKENS,
+        tokens: int = SAMPLE_TOKENS,
+        steps: Sequence[str] = STEPS,
+    ) -> Mapping[str, Mapping[str, float]]:
+        """Connect the plug-in experts, and return each step's figures. `replay` is "self", None, or data to add."""
+        if not self.config.new_experts:
+            raise UserError("There is nothing to warm up. Call add_experts first.")
+        encoder = self._encoder(tokenizer)
+        data = encoder.load(dataset)
+        retains = replay is not None and replay != "none"
+        if retains and (self.replay is None or replay != "self"):
+            self.gather_replay(data, encoder, replay_tokens, [] if replay == "self" else [replay])
+        return self.start_warm_up(data, tokens, retains).run(steps)
+
+    def disabled(self) -> AbstractContextManager[None]:
+        """Inside this block, `model` is exactly the base model."""
+        return self.model.disable_adapter()
+
+    def save_pretrained(self, folder: PathLike) -> None:
+        self.model.save_pretrained(folder)
+
+    @classmethod
+    def from_pretrained(cls, run: PathLike, base: Any = None, **load_options: Any) -> "MoEAdapter":
+        """Load a run folder or a Hub id. `base` is a model, or a place to find it other than the recorded one."""
+        return cls(load_trained(hub.fetch_overlay(run), base, **load_options))
+
+    def merge(self) -> Any:
+        """A stock transformers model with the overlay folded in. This adapter stays usable."""
+        return merged_model(self.model.overlay)
+
+    def push_to_hub(self, repo_id: str, format: str = "merged", private: bool = True, token: str | None = None) -> str:
+        """Publish the `merged` model, a `peft` adapter or the `overlay`, with a model card. Returns the URL."""
+        with tempfile.TemporaryDirectory() as folder:
+            self.save_pretrained(folder)
+            return hub.push(Path(folder), repo_id, format, private, token)

@@ -1,0 +1,36 @@
+"""moe-ft inspect"""
+
+from pathlib import Path
+
+from moe_ft.cli.parsing import Parser, build, require
+from moe_ft.training.settings import DataSettings, LoadSettings, require_positive
+
+
+def main(argv: list[str]) -> None:
+    parser = Parser("inspect", LoadSettings, DataSettings)
+    parser.add_argument("--data", nargs="+", action="extend", metavar="[NAME=]FILE", help="Each file is one domain.")
+    parser.add_argument("--tokens", type=int, default=8192, help="Most tokens of each domain. Default: 8192.")
+    parser.add_argument("--output_dir", help="Where to write report.json and report.html.")
+    parser.add_argument("--overwrite", action="store_true", help="Replace a report that is already there.")
+    parsed = parser.parse_args(argv)
+    require(parsed, "model", "data", "output_dir")
+    require_positive(parsed, "tokens")
+
+    from moe_ft.model.hardware import prepare_process
+    from moe_ft.training.evaluating import inspect_saved
+
+    prepare_process()
+    settings = build(LoadSettings, parsed), build(DataSettings, parsed)
+    inspect_saved(*settings, _named(parsed.data), parsed.tokens, Path(parsed.output_dir), parsed.overwrite)
+
+
+def _named(entries: list[str]) -> dict[str, str]:
+    """Files are named by their stem, or by their whole path where stems clash."""
+    stems = [Path(entry).stem for entry in entries]
+    sources = {}
+    for entry, stem in zip(entries, stems, strict=True):
+        name, separator, source = entry.partition("=")
+        if Path(entry).exists() or not separator:
+            name, source = stem if stems.count(stem) == 1 else entry, entry
+        sources[name] = source
+    return sources

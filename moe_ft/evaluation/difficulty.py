@@ -1,0 +1,29 @@
+"""Does the router treat hard tokens differently from easy ones?"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from moe_ft.evaluation.comparison import Comparison
+
+BUCKETS = ("easiest", "easy", "middle", "hard", "hardest")
+_NOTABLE = 0.2  # rank correlation
+
+
+def difficulty_buckets(comparisons: Sequence[Comparison]) -> dict[str, Any] | None:
+    """Fifths of the tokens by the base's loss, with the tuned model's routing in each."""
+    columns = {name: np.concatenate([c.per_token(name) for c in comparisons]) for name in ("nll_before", "nll_after", "entropy", "effective")}
+    if len(columns["entropy"]) < len(BUCKETS) or not np.isfinite(columns["entropy"]).all():
+        return None
+    buckets = [
+        {"name": name, "tokens": len(rows)} | {key: float(values[rows].mean()) for key, values in columns.items()}
+        for name, rows in zip(BUCKETS, np.array_split(columns["nll_before"].argsort(), len(BUCKETS)), strict=True)
+    ]
+    ranked = [columns[name].argsort().argsort() for name in ("nll_before", "entropy")]
+    correlation = float(np.corrcoef(*ranked)[0, 1]) if np.ptp(columns["entropy"]) > 1e-6 else 0.0
+    if abs(correlation) < _NOTABLE:
+        verdict = "The router does not tell easy tokens from hard ones: it is about equally sure of both"
+    else:
+        verdict = f"The router tells easy tokens from hard ones: it is {'less' if correlation > 0 else 'more'} sure on hard ones"
+    return {"buckets": buckets, "correlation": correlation, "verdict": f"{verdict} (rank correlation {correlation:+.2f})."}

@@ -1,0 +1,30 @@
+"""How far a checkpoint on disk is from another model, without holding its experts in memory."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from moe_ft.data.examples import Encoder
+from moe_ft.data.suite import built_in_suite
+from moe_ft.evaluation.comparison import compare
+from moe_ft.evaluation.forgetting import measured_part
+from moe_ft.example import Example
+from moe_ft.files import PathLike
+from moe_ft.model.loading import base_checkpoint, load_model, load_tokenizer, load_trained
+from moe_ft.model.overlay_config import OverlayConfig
+from moe_ft.model.runner import Runner
+
+
+def kl_to_checkpoint(reference: Any, folder: PathLike, examples: Sequence[Example]) -> float:
+    return compare(Runner(reference), Runner(load_model(folder, experts_on_disk=True)), examples, "Comparing").mean("kl")
+
+
+def suite_sample(encoder: Encoder, tokens: int) -> list[Example]:
+    suite = built_in_suite(encoder)
+    return [example for examples in suite.values() for example in measured_part(examples, tokens // len(suite))]
+
+
+def export_drift(run: PathLike, folder: PathLike, base: PathLike | None, tokens: int) -> float | None:
+    """KL(trained || export) on the built-in suite; None if the run did not train on quantised experts."""
+    if not (OverlayConfig.read(run).quantize or base_checkpoint(run, base).quantization):
+        return None
+    return kl_to_checkpoint(load_trained(run, base), folder, suite_sample(Encoder(load_tokenizer(folder)), tokens))

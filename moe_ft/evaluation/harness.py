@@ -1,0 +1,111 @@
+"""Everything that a report says about a base and a tuned model."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from moe_ft.data.examples import Encoder, Examples
+from moe_ft.evaluation.answers import decode, generate_answers, habits, split_example
+from moe_ft.evaluation.comparison import Comparison, compare
+from moe_ft.evaluation.difficulty import difficulty_buckets
+from moe_ft.evaluation.forgetting import forgetting_figures, learning_figures, measured_part
+from moe_ft.evaluation.tasks import Tasks
+from moe_ft.example import Example
+from moe_ft.model.anatomy import find_layers
+from moe_ft.model.runner import Runner
+from moe_ft.routing.usage import shares
+
+NEW_DOMAIN = "new domain"
+_WORST_EXAMPLES = 8
+_SHOWN_CHARACTERS = 600
+_SAMPLE_ANSWER_TOKENS = {"cpu": 40, "cuda": 256}
+
+
+def hit_rates(counts: Tensor) -> list[list[float]]:
+    return shares(counts).double().round(decimals=5).tolist()
+
+
+@dataclass
+class Harness:
+    encoder: Encoder
+    new: Sequence[Example] | None
+    original: dict[str, Examples]
+    tokens: int
+    sample_answers: int = 0
+    metrics: dict[str, Any] = field(default_factory=dict)
+    tasks: Tasks | None = None
+
+    def run(self, base: Runner, tuned: Runner) -> dict[str, Any]:
+        report: dict[str, Any] = {"new": None, "original": {}}
+        comparisons = {}
+        if self.new:
+            comparisons[NEW_DOMAIN] = compare(base, tuned, self.new, "Measuring the new domain")
+            report["new"] = learning_figures(comparisons[NEW_DOMAIN])
+        for name, examples in self.original.items():
+            comparisons[name] = compare(base, tuned, measured_part(examples, self.tokens), f"Measuring {name}")
+            report["original"][name] = forgetting_figures(comparisons[name], base)
+        report["routing"] = {name: _routing(c) for name, c in comparisons.items()}
+        report["layers"] = [layer.index for layer in find_layers(tuned.model)]
+        report["difficulty"] = difficulty_buckets(list(comparisons.values()))
+        report["worst_examples"] = self._worst(comparisons)
+        if self.sample_answers:
+            report["answers"] = self._samples(base, tuned)
+        scores = [self._scores(runner) for runner in (base, tuned)]
+        report["scores"] = {name: {"before": value, "after": scores[1][name]} for name, value in scores[0].items()}
+        return report
+
+    def _text(self, tokens: Any) -> str:
+        text = decode(self.encoder, tokens)
+        if self.encoder.tokenizer.chat_template:
+            text = text.removeprefix(self.encoder.chat.preamble)
+        return text if len(text) <= _SHOWN_CHARACTERS else "…" + text[-_SHOWN_CHARACTERS:]
+
+    def _worst(self, comparisons: dict[str, Comparison]) -> list[dict[str, Any]]:
+        rows: list[dict[str, Any]] = []
+        for name, comparison in comparisons.items():
+            before, after = (comparison.per_example(key) / comparison.counts for key in ("nll_before", "nll_after"))
+            for place in np.argsort(before - after)[:_WORST_EXAMPLES]:
+                if after[place] > before[place]:
+                    text = self._text(comparison.examples[place].ids)
+                    rows.append({"domain": name, "text": text, "nll_before": before[place], "nll_after": after[place]})
+        return sorted(rows, key=lambda row: row["nll_before"] - row["nll_after"])[:_WORST_EXAMPLES]
+
+    def _samples(self, base: Runner, tuned: Runner) -> dict[str, Any]:
+        chosen = [(NEW_DOMAIN, example) for example in (self.new or [])[: self.sample_answers]]
+        chats = [(name, e) for name, examples in self.original.items() for e in examples[:100] if e.has_prompt]
+        # Short references, so that an answer has the room to stop.
+        chosen += sorted(chats, key=lambda item: item[1].label_count)[: self.sample_answers]
+        if not chosen:
+            return {}
+        prompts, references = zip(*(split_example(example) for _, example in chosen), strict=True)
+        limit = min(2 * max(map(len, references)), _SAMPLE_ANSWER_TOKENS.get(tuned.device.type, 40))
+        before, after = (generate_answers(runner, self.encoder, prompts, limit) for runner in (base, tuned))
+        rows = [
+            {"domain": name, "prompt": self._text(prompt), "reference": self._text(reference), "before": old.text, "after": new.text}
+            for (name, _), prompt, reference, old, new in zip(chosen, prompts, references, before, after, strict=True)
+        ]
+        return {"limit": limit, "before": habits(before), "after": habits(after), "rows": rows}
+
+    def _scores(self, runner: Runner) -> dict[str, float]:
+        scores = self.tasks.scores(runner, self.encoder.tokenizer) if self.tasks else {}
+        if self.metrics and self.new:
+            prompts, references = zip(*map(split_example, self.new), strict=True)
+            answers = generate_answers(runner, self.encoder, prompts, 2 * max(map(len, references)))
+            texts = [decode(self.encoder, reference, plain=True).strip() for reference in references]
+            for metric in self.metrics.values():
+                values = metric.compute(predictions=[answer.text.strip() for answer in answers], references=texts)
+                scores |= {f"{metric.name}: {key}": float(v) for key, v in values.items() if isinstance(v, int | float)}
+        return scores
+
+
+def _routing(comparison: Comparison) -> dict[str, Any]:
+    totals, tokens = comparison.routing, sum(map(len, comparison.examples))
+    figures: dict[str, Any] = {stage: hit_rates(totals[f"usage_{stage}"]) for stage in ("before", "after") if f"usage_{stage}" in totals}
+    if "kept" in totals:
+        figures["drift"] = (1 - totals["kept"] / tokens).tolist()
+        if totals["usage_after"].shape != totals["usage_before"].shape:
+            figures["plugin_firing"] = (totals["plugin_tokens"] / tokens).tolist()
+    return figures

@@ -1,0 +1,101 @@
+"""The model card. It is built from figures and named settings only, never from data or paths."""
+
+import html
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+from huggingface_hub import ModelCard, ModelCardData
+from huggingface_hub.repocard import metadata_load
+from huggingface_hub.repocard_data import EvalResult
+
+from moe_ft.files import read_json
+from moe_ft.model.overlay_config import OverlayConfig
+from moe_ft.report.tables import figure_rows
+
+PLOT_FILE = "forgetting.png"
+_PUBLIC_SETTINGS = (
+    "router", "layers", "lora_rank", "new_experts", "top_p", "quantize", "max_length", "anchor_weight", "max_forgetting",
+    "balance", "learning_rate", "per_device_train_batch_size", "gradient_accumulation_steps", "num_train_epochs", "seed",
+)  # fmt: skip
+_LOADERS = {
+    "merged": ["model = AutoModelForCausalLM.from_pretrained({name!r})", "tokenizer = AutoTokenizer.from_pretrained({name!r})"],
+    "peft": [
+        "from peft import PeftModel",
+        "model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained({base!r}), {name!r})",
+        "tokenizer = AutoTokenizer.from_pretrained({base!r})",
+    ],
+    "overlay": [
+        "from moe_ft import MoEAdapter",
+        "model = MoEAdapter.from_pretrained({name!r}, base=AutoModelForCausalLM.from_pretrained({base!r})).model",
+        "tokenizer = AutoTokenizer.from_pretrained({base!r})",
+    ],
+}
+
+
+def public_base_id(config: OverlayConfig) -> str | None:
+    """The base's Hub id. A folder on this machine has none."""
+    source = config.base_model
+    return source if source and not source.startswith(".") and not Path(source).is_absolute() else None
+
+
+def _escaped(text: Any) -> str:
+    return re.sub(r"([\\`*_\[\]|!~$])", r"\\\1", html.escape(" ".join(str(text).split()), quote=False))
+
+
+def _table(rows: list[list[str]]) -> list[str]:
+    lines = ["| " + " | ".join(map(_escaped, row)) + " |" for row in rows]
+    return [lines[0], "|" + " --- |" * len(rows[0]), *lines[1:], ""]
+
+
+def _results(report: dict[str, Any]) -> list[EvalResult]:
+    domains = [("new domain", report.get("new") or {}), *report.get("original", {}).items()]
+    return [
+        EvalResult("text-generation", "custom", name, metric, round(figures[key], 5))
+        for name, figures in domains
+        for key, metric in (("nll_after", "loss"), ("exact_match_after", "exact_match"), ("kl", "kl_to_base"))
+        if figures.get(key) is not None
+    ]
+
+
+def write_card(run: Path, folder: Path, format: str, base_folder: Path | None, repo_id: str | None) -> None:
+    config = OverlayConfig.read(run)
+    report = read_json(run / "report.json") if (run / "report.json").exists() else {}
+    settings = yaml.safe_load((run / "run.yaml").read_text(encoding="utf-8")) if (run / "run.yaml").exists() else {}
+    inherited = (metadata_load(base_folder / "README.md") if base_folder and (base_folder / "README.md").exists() else None) or {}
+    base = public_base_id(config)
+    name = repo_id or "."
+    metadata = ModelCardData(
+        base_model=base or (inherited.get("base_model") if "moe_ft" in inherited.get("tags", ()) else None),
+        base_model_relation="finetune" if format == "merged" else "adapter",
+        library_name={"merged": "transformers", "peft": "peft", "overlay": "moe_ft"}[format],
+        pipeline_tag="text-generation",
+        tags=["moe_ft", "moe"],
+        model_name=(repo_id or "model").rpartition("/")[2],
+        eval_results=_results(report) or None,
+        **{key: inherited.get(key) for key in ("license", "license_name", "license_link")},
+    )
+    lines = [f"# {_escaped(metadata.model_name)}", "", f"{_escaped(base or 'A Mixture-of-Experts model')}, fine-tuned with moe_ft."]
+    if config.new_experts:
+        lines.append(f"Each MoE layer has {config.new_experts} more experts than in the base.")
+    lines += ["", "## Use", "", "```python", "from transformers import AutoModelForCausalLM, AutoTokenizer"]
+    lines += [line.format(name=name, base=base or "BASE_MODEL") for line in _LOADERS[format]]
+    lines += [
+        'turns = [{"role": "user", "content": "Hello"}]',
+        'text = tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False) if tokenizer.chat_template else "Hello"',
+        'inputs = tokenizer(text, add_special_tokens=False, return_tensors="pt").to(model.device)',
+        "print(tokenizer.decode(model.generate(**inputs, max_new_tokens=32)[0]))",
+        "```",
+        "",
+    ]
+    if report.get("original"):
+        from moe_ft.report.plots import forgetting_plot
+
+        (folder / PLOT_FILE).write_bytes(forgetting_plot(report))
+        lines += ["## Learning and forgetting", "", "Losses and KL(base, tuned) are in nats per token.", ""]
+        lines += [*_table(figure_rows(report)), f"![KL to the base on each original domain]({PLOT_FILE})", ""]
+    shown = {"method": report.get("training", {}).get("method")} | {key: settings.get(key) for key in _PUBLIC_SETTINGS}
+    if rows := [[key, str(value)] for key, value in shown.items() if value is not None]:
+        lines += ["## Settings", "", *_table([["Setting", "Value"], *rows])]
+    ModelCard(f"---\n{metadata.to_yaml()}\n---\n\n" + "\n".join(lines)).save(folder / "README.md")

@@ -1,0 +1,71 @@
+"""Writes a run as a checkpoint that needs no moe_ft."""
+
+import shutil
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from moe_ft.errors import UserError
+from moe_ft.files import PathLike, atomic, require_unused
+from moe_ft.model.checkpoint import Checkpoint
+from moe_ft.model.fold import changed_names, fold
+from moe_ft.model.growth import weightless_model
+from moe_ft.model.loading import base_checkpoint
+from moe_ft.model.overlay import Overlay
+from moe_ft.model.overlay_config import OverlayConfig
+from moe_ft.model.overlay_model import digest_of, require_base
+from moe_ft.model.stacks import weight_sample
+from moe_ft.model.writer import COMPANIONS, edited_config, write_checkpoint
+from moe_ft.publish.card import write_card
+from moe_ft.publish.peft_format import write_peft_adapter
+
+
+def export(
+    run: PathLike,
+    to: PathLike,
+    format: str = "merged",
+    base: PathLike | None = None,
+    dtype: torch.dtype | None = None,
+    trust_remote_code: bool = False,
+    repo_id: str | None = None,
+) -> None:
+    """`merged` is a stock checkpoint and `peft` a stock adapter. `repo_id` is the name that the card's example loads."""
+    if format not in ("merged", "peft"):
+        raise UserError(f"The format is merged or peft, not {format}.")
+    require_unused(to)
+    config = OverlayConfig.read(run)
+    checkpoint = base_checkpoint(run, base, trust_remote_code)
+    names = [name for name, _ in checkpoint.model.named_parameters()]
+    require_base(config, digest_of({name: weight_sample(checkpoint.read(name)) for name in names}))
+    overlay = Overlay(checkpoint.model, config, torch.device("cpu"))
+    overlay.load(run)
+    with atomic(to, folder=True) as folder:
+        if format == "peft":
+            write_peft_adapter(overlay, folder)
+        else:
+            _write_merged(overlay, checkpoint, folder, dtype)
+            # A tokenizer saved with the run may have a changed chat template.
+            for file in (file for pattern in COMPANIONS for file in Path(run).glob(pattern)):
+                shutil.copyfile(file, folder / file.name)
+        write_card(Path(run), folder, format, checkpoint.folder, repo_id)
+
+
+def _write_merged(overlay: Overlay, checkpoint: Checkpoint, folder: Path, dtype: torch.dtype | None) -> None:
+    def merged(source: str) -> Tensor:
+        tensor = checkpoint.read(source)
+        return fold(overlay, source, tensor.float() if dtype == torch.float32 else tensor)
+
+    changed = changed_names(overlay)
+    edits = {name: partial(merged, name) for name in changed}
+    for tied, source in checkpoint.model.all_tied_weights_keys.items():
+        if tied in checkpoint.groups and source in changed:
+            edits[tied] = partial(merged, source)
+    growth = overlay.growth
+    config = edited_config(checkpoint, dict.fromkeys(growth.count_keys, growth.new_count) if growth else {})
+    target = None
+    if growth:
+        target = weightless_model(growth.config(checkpoint.config))
+        target._weight_conversions = checkpoint.model._weight_conversions
+    write_checkpoint(checkpoint, folder, edits, config, target, dtype=dtype)

@@ -1,0 +1,45 @@
+"""Writes a LoRA-only overlay in the layout that stock PEFT loads."""
+
+from pathlib import Path
+
+import torch
+from peft import LoraConfig
+from safetensors.torch import save_file
+
+from moe_ft.errors import UserError
+from moe_ft.model.overlay import Overlay
+from moe_ft.model.overlay_config import WEIGHTS_FILE
+from moe_ft.publish.card import public_base_id
+
+
+@torch.no_grad()
+def write_peft_adapter(overlay: Overlay, folder: Path) -> None:
+    config = overlay.config
+    if config.copies or config.selected_experts or config.new_experts or not config.lora_rank:
+        raise UserError("Only a run that trained LoRA alone, with frozen routers, fits PEFT's format. Use --format merged.")
+    tensors, parameters = {}, []
+    modules = [name.removesuffix(".weight") for name in config.lora_linears]
+    for module in modules:
+        for piece in "AB":
+            tensors[f"{module}.lora_{piece}"] = overlay.get(f"lora_{piece.lower()}", f"{module}.weight")
+    for layer in (layer for layer in overlay.layers if layer.index in config.lora_experts):
+        # PEFT wraps the module once for each parameter, so the first ends up innermost.
+        for name, path in zip(layer.expert_names[:2], (".base_layer", ""), strict=True):
+            a, b = (overlay.get(piece, name) for piece in ("lora_a", "lora_b"))
+            adapted = torch.tensor(config.lora_experts[layer.index])
+            a, b = (f.new_zeros(layer.num_experts, *f.shape[1:]).index_copy(0, adapted, f) for f in (a, b))
+            # Expert e has rows e*r:(e+1)*r of A, but columns e::E of B.
+            tensors[f"{layer.experts_name}{path}.lora_A"] = a.flatten(0, 1)
+            tensors[f"{layer.experts_name}{path}.lora_B"] = b.permute(1, 2, 0).flatten(1)
+            parameters.append(name)
+    save_file({f"base_model.model.{key}.weight": t.contiguous() for key, t in tensors.items()}, folder / WEIGHTS_FILE, {"format": "pt"})
+    LoraConfig(
+        r=config.lora_rank,
+        lora_alpha=config.lora_alpha,
+        target_modules=modules,
+        target_parameters=parameters or None,
+        task_type="CAUSAL_LM",
+        base_model_name_or_path=public_base_id(config),
+        revision=config.base_revision,
+        inference_mode=True,
+    ).save_pretrained(str(folder))

@@ -1,0 +1,73 @@
+"""A report's figures as rows of text, shared by the terminal, the page and the model card."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+Rows = list[list[str]]
+
+
+def _cell(figures: dict[str, Any], key: str, style: str, intervals: bool) -> str:
+    if figures.get(key) is None:
+        return "–"
+    bounds = figures.get(f"{key}_interval") if intervals else None
+    return format(figures[key], style) + (f" [{bounds[0]:{style}}, {bounds[1]:{style}}]" if bounds else "")
+
+
+def figure_rows(report: dict[str, Any], intervals: bool = False) -> Rows:
+    """The header, then one row for each domain."""
+    columns = {
+        "nll_before": ("Loss before", ".3f"),
+        "nll_after": ("Loss after", ".3f"),
+        "exact_match_before": ("Exact before", ".1%"),
+        "exact_match_after": ("Exact after", ".1%"),
+        "kl": ("KL", ".4f"),
+        "kl_noise_floor": ("KL floor", ".0e"),
+        "top1_agreement": ("Same top-1", ".1%"),
+        "routing_overlap": ("Same experts", ".1%"),
+        "tokens": ("Tokens", ","),
+    }
+    domains = ([("new domain", report["new"])] if report.get("new") else []) + list(report.get("original", {}).items())
+    used = [key for key in columns if any(figures.get(key) is not None for _, figures in domains)]
+    rows = [[name, *(_cell(figures, key, columns[key][1], intervals) for key in used)] for name, figures in domains]
+    return [["Domain", *(columns[key][0] for key in used)], *rows]
+
+
+def score_rows(report: dict[str, Any]) -> Rows:
+    rows = [[name, f"{score['before']:.4g}", f"{score['after']:.4g}"] for name, score in report.get("scores", {}).items()]
+    return [["Score", "Before", "After"], *rows] if rows else []
+
+
+def inspection_rows(inspection: dict[str, Any]) -> Rows:
+    header = ["Domain", "Tokens", "Loss", "Imbalance", "Worst layer", "Entropy", "Idle experts"]
+    return [header] + [
+        [
+            name,
+            f"{domain['tokens']:,}",
+            f"{domain['nll']:.3f}",
+            f"{mean(domain['imbalance']):.2f}",
+            f"{max(domain['imbalance']):.2f}",
+            f"{mean(domain['entropy']):.2f}",
+            str(domain["idle_experts"]),
+        ]
+        for name, domain in inspection["domains"].items()
+    ]
+
+
+def mean(values: Sequence[float]) -> float:
+    return sum(values) / len(values)
+
+
+def print_rows(rows: Rows, title: str | None = None) -> None:
+    if not rows:
+        return
+    table = Table(title=title)
+    for place, name in enumerate(rows[0]):
+        table.add_column(Text(name), justify="right" if place else "left", overflow="fold")
+    for row in rows[1:]:
+        table.add_row(*map(Text, row))  # as Text, so that brackets in names are not read as markup
+    console = Console()
+    (console if console.is_terminal else Console(width=160)).print(table)

@@ -1,0 +1,73 @@
+"""What a report's figures mean, in words."""
+
+from typing import Any
+
+from moe_ft.report.tables import mean
+
+SLIGHT_KL, HEAVY_KL = 0.02, 0.15
+
+
+def gain(report: dict[str, Any]) -> tuple[str, float]:
+    """The rise in exact match where answers can match, and otherwise the fall in loss."""
+    new = report["new"]
+    if new.get("exact_match_after") or new.get("exact_match_before"):
+        return "rise in exact match", new["exact_match_after"] - new["exact_match_before"]
+    return "fall in loss", new["nll_before"] - new["nll_after"]
+
+
+def forgetting(report: dict[str, Any]) -> float:
+    return mean([domain["kl"] for domain in report["original"].values()])
+
+
+def verdict(report: dict[str, Any]) -> list[str]:
+    if "inspection" in report:
+        return _routing_verdict(report["inspection"])
+    new, training = report.get("new"), report.get("training", {})
+    sentences = []
+    learned = bool(new and new["nll_change_interval"][1] < 0)
+    if new:
+        change = f"loss went from {new['nll_before']:.3g} to {new['nll_after']:.3g}"
+        if new.get("exact_match_after") or new.get("exact_match_before"):
+            change += f", and exact match from {new['exact_match_before']:.0%} to {new['exact_match_after']:.0%}"
+        sentences.append(f"The model {'learned' if learned else 'did not measurably learn'} the new domain: {change}.")
+    name, worst = max(report["original"].items(), key=lambda item: item[1]["kl"])
+    excess = worst["kl"] - worst["kl_noise_floor"]
+    amount = "kept what it knew" if excess < SLIGHT_KL else "changed somewhat" if excess < HEAVY_KL else "forgot a good deal"
+    sentences.append(
+        f"It {amount}: {name} moved most, by {worst['kl']:.3g} nats of KL a token, and "
+        f"{worst['top1_agreement']:.0%} of its next-token choices are the same."
+    )
+    budget = training.get("budget")
+    if budget and not budget["met"]:
+        sentences.append(f"No checkpoint that learned something stayed within the budget of {budget['max_kl']}.")
+    answers = report.get("answers")
+    if answers and answers["after"]["stops"] < answers["before"]["stops"] - 0.25:
+        sentences.append("Its answers run on more often than before.")
+    return [*sentences, _advice(training, learned or not new, excess)]
+
+
+def _advice(training: dict[str, Any], learned: bool, excess: float) -> str:
+    if not learned:
+        if training.get("method") == "plugin":
+            return "Next, try --method lora: new experts only learn data that routers can tell from ordinary text."
+        return "Next, try more --num_train_epochs, or a higher --learning_rate."
+    if excess < SLIGHT_KL:
+        return "To learn more, try more --num_train_epochs or a higher --lora_rank. Otherwise it is ready to export."
+    if not training.get("replay_samples"):
+        return "Next, try training with --replay self, which holds the model to what it knew."
+    return f"To forget less, try --max_forgetting {excess / 2:.2g}, or add text of that kind with --replay FILE."
+
+
+def _routing_verdict(inspection: dict[str, Any]) -> list[str]:
+    name, domain = max(inspection["domains"].items(), key=lambda item: mean(item[1]["imbalance"]))
+    dead = len(inspection["dead_experts"])
+    sentences = [
+        f"On {name}, a layer's busiest expert gets {mean(domain['imbalance']):.1f} times an even share, and a capacity "
+        f"factor of 1.25 would drop {domain['capacity_drops']['1.25']:.0%} of picks.",
+        f"{dead} experts are idle in every domain given." if dead else "No expert is idle in every domain given.",
+    ]
+    if inspection["difficulty"]:
+        sentences.append(inspection["difficulty"]["verdict"])
+    if dead:
+        return [*sentences, "If they are also idle on broad text, try `moe-ft reshape prune`, or --revive_experts."]
+    return [*sentences, "To train only the experts that a domain relies on, try --method experts."]

@@ -1,0 +1,139 @@
+"""Estimates memory from a model's shapes alone, and picks the token budget and checkpointing that fit."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from moe_ft.model import hardware, ranks
+from moe_ft.model.anatomy import decoder_layers, device_of, dtype_of, linear_roles, named_tensors, owner_of
+from moe_ft.model.overlay import Overlay
+from moe_ft.model.runner import DEFAULT_TOKEN_BUDGET
+
+GB = 1e9
+USABLE = 0.92  # of the machine's memory
+_RUNTIME_BYTES = {"cpu": 0.75 * GB, "cuda": 1.0 * GB}  # the interpreter and libraries, or the CUDA context
+_LOGIT_BYTES = {"cpu": 0.17 * GB, "cuda": 2.1 * GB}  # a chunk of logits, its softmax and their gradients
+_ALLOCATOR_SLACK = 1.15
+_MIN_BUDGET = 256
+
+
+@dataclass(frozen=True)
+class Workload:
+    device: str
+    float_bytes: int
+    expert_bytes: float  # of each frozen expert weight
+    tokens: int  # in one pass
+    checkpointing: bool = False
+    optimizer: str = "adamw"
+    retention: bool = False
+    shards: int = 1
+
+
+@dataclass(frozen=True)
+class Shapes:
+    """Parameter counts of a model with its overlay."""
+
+    dense: int
+    experts: int
+    active: int
+    trainable: int
+    copied: int  # trainable outside the experts, which the forward pass casts
+    saved_per_token: tuple[int, int]  # in one layer: values in the model's type, and in float32
+    trained_layers: int
+    hidden: int
+    layer_experts: int
+    cached_per_token: int  # keys and values, over all layers
+    captures: int  # kinds of activation that retention keeps
+
+    @classmethod
+    def of(cls, overlay: Overlay) -> "Shapes":
+        base, layers, config = overlay.base, overlay.layers, overlay.base.config.get_text_config()
+        names = {name for layer in layers for name in layer.expert_names}
+        experts = sum(getattr(*owner_of(base, name)).shape.numel() for name in names)
+        dense = sum(tensor.numel() for name, tensor in base.named_parameters() if name not in names)
+        last = layers[-1]
+        up = getattr(last.experts, last.expert_tensors[0]).shape[2 if last.experts.is_transposed else 1]
+        linears = {name: getattr(*owner_of(base, name)).shape for name in linear_roles(base, [last.index])}
+        hidden, decoders = config.hidden_size, decoder_layers(base)
+        trained = [name for _, name, tensor in overlay.items() if tensor.requires_grad]
+        lowest = next((i for i, (prefix, _) in enumerate(decoders) if any(n.startswith(f"{prefix}.") for n in trained)), 0)
+        heads = config.num_attention_heads
+        head_size = getattr(config, "head_dim", None) or hidden // heads
+        return cls(
+            dense=dense,
+            experts=experts,
+            active=dense + experts * last.top_k // last.num_experts,
+            trainable=sum(tensor.numel() for _, _, tensor in overlay.items() if tensor.requires_grad),
+            copied=sum(tensor.numel() for piece, _, tensor in overlay.items() if piece == "copy"),
+            saved_per_token=(last.top_k * up + 2 * hidden + sum(shape[0] for shape in linears.values()), 2 * hidden),
+            trained_layers=len(decoders) - lowest,
+            hidden=hidden,
+            layer_experts=experts // len(layers),
+            cached_per_token=2 * len(decoders) * (getattr(config, "num_key_value_heads", None) or heads) * head_size,
+            captures=bool(overlay.config.new_experts) + bool(overlay.config.lora_rank),
+        )
+
+    def training(self, work: Workload) -> dict[str, float]:
+        """Bytes on each device."""
+        per_layer = work.tokens * (self.saved_per_token[0] * work.float_bytes + self.saved_per_token[1] * 4)
+        boundaries = work.tokens * self.hidden * work.float_bytes * self.trained_layers
+        kept = boundaries + per_layer if work.checkpointing else per_layer * self.trained_layers
+        moments = 2 if "8bit" in work.optimizer else 0 if "adafactor" in work.optimizer or "sgd" in work.optimizer else 8
+        expanded = self.layer_experts * work.float_bytes * (work.device == "cuda" and work.expert_bytes < work.float_bytes)
+        casts = self.copied * work.float_bytes * (work.float_bytes < 4)
+        return {
+            "weights": (self.dense * work.float_bytes + self.experts * work.expert_bytes) / work.shards,
+            "overlay and gradients": self.trainable * 8,
+            "optimiser": self.trainable * moments,
+            "activations": (kept + per_layer) * _ALLOCATOR_SLACK + _LOGIT_BYTES.get(work.device, 0) + expanded + casts,
+            "retention": 0.5 * GB * self.captures * work.retention,
+            "runtime": _RUNTIME_BYTES.get(work.device, GB),
+        }
+
+    def serving(self, float_bytes: int, tokens: int) -> dict[str, float]:
+        return {
+            "weights x 1.2": (self.dense + self.experts) * float_bytes * 1.2,
+            "activations": tokens * self.saved_per_token[0] * float_bytes,
+            "KV cache": tokens * self.cached_per_token * float_bytes,
+        }
+
+    def fits(self, work: Workload, memory: float) -> bool:
+        return sum(self.training(work).values()) <= USABLE * memory
+
+    def fitted(self, work: Workload, memory: float, longest: int, may_split: bool, may_checkpoint: bool) -> Workload:
+        """Smaller passes cost little, so they come before checkpointing, which repeats the forward pass."""
+        floor = max(longest, _MIN_BUDGET)
+        for checkpointing in (work.checkpointing, True) if may_checkpoint else (work.checkpointing,):
+            trial = replace(work, checkpointing=checkpointing, tokens=max(work.tokens, longest))
+            while may_split and trial.tokens > floor and not self.fits(trial, memory):
+                trial = replace(trial, tokens=max(trial.tokens // 2, floor))
+            if self.fits(trial, memory):
+                break
+        return trial
+
+
+def memory_per_rank(device: torch.device, local_ranks: int) -> float:
+    return hardware.total_memory(device) / (local_ranks if device.type == "cpu" else 1)
+
+
+def fit_to_memory(model: Any, args: Any, longest: int) -> None:
+    """Fill in the token budget and activation checkpointing where the user left them open."""
+    device, shapes = device_of(model), Shapes.of(model.overlay)
+    stored = sum(tensor.nbytes for layer in model.overlay.layers for _, tensor in named_tensors(layer.experts))
+    work = Workload(
+        device=device.type,
+        float_bytes=dtype_of(model).itemsize,
+        expert_bytes=stored / shapes.experts,
+        tokens=args.token_budget or DEFAULT_TOKEN_BUDGET.get(device.type, 2048),
+        checkpointing=bool(args.activation_checkpointing),
+        optimizer=str(args.optim).lower(),
+        retention=args.replay != "none",
+        shards=ranks.world_size() if ranks.is_sharded(model) else 1,
+    )
+    memory = memory_per_rank(device, ranks.world_size())
+    work = shapes.fitted(work, memory, longest, args.token_budget is None, args.checkpointing_is_automatic)
+    # Gathered copies of sharded layers would otherwise stay until the backward pass.
+    gathers = args.checkpointing_is_automatic and any(hasattr(tensor, "full_tensor") for tensor in model.overlay.parameters())
+    args.token_budget = args.token_budget or work.tokens
+    args.activation_checkpointing = work.checkpointing or gathers

@@ -1,0 +1,125 @@
+"""Every setting that moe_ft adds to transformers' own. No torch here, so that `--help` is quick."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from moe_ft.errors import UserError
+
+METHODS = ("lora", "plugin", "experts", "last", "full", "shared")
+
+
+def option(default: Any, text: str, *choices: str) -> Any:
+    metadata: dict[str, Any] = {"help": text} | ({"choices": choices} if choices else {})
+    if isinstance(default, list):
+        return field(default_factory=lambda: list(default), metadata=metadata)
+    return field(default=default, metadata=metadata)
+
+
+def require_positive(settings: Any, *names: str) -> None:
+    for name in names:
+        if (value := getattr(settings, name)) is not None and not value > 0:
+            raise UserError(f"--{name} must be above 0, not {value}.")
+
+
+@dataclass
+class LoadSettings:
+    model: str = option("", "Hub id or folder of an MoE model, or an earlier run.")
+    revision: str | None = option(None, "Hub branch, tag or commit of the model.")
+    trust_remote_code: bool = option(False, "Let the model's repository run its own code.")
+    dtype: str = option("auto", "Type to compute in; auto is bfloat16 where the hardware has it.", "auto", "bfloat16", "float32")
+    quantize: str | None = option(None, "Store the frozen experts quantised.", "int8", "nf4")
+    fsdp_size: int = option(1, "Shard the base model over this many processes.")
+    ep_size: int = option(1, "Spread the experts over this many processes.")
+
+
+@dataclass
+class DataSettings:
+    max_length: int = option(2048, "Tokens in an example. Longer plain text is split; longer conversations are cut.")
+    text_column: str | None = option(None, "Column of plain text.")
+    prompt_column: str | None = option(None, "Column of prompts.")
+    completion_column: str | None = option(None, "Column of answers.")
+    messages_column: str | None = option(None, "Column of conversations.")
+    template_date: str | None = option(None, "The date (YYYY-MM-DD) that chat templates see; by default today.")
+
+
+@dataclass
+class EvalSettings:
+    eval_data: str | None = option(None, "New-domain test data. Without it, training holds some rows out.")
+    original_data: list[str] = option([], "NAME=FILE for each domain to measure forgetting on; by default a built-in suite.")
+    eval_tokens: int = option(8192, "Most labelled tokens to measure in each original domain.")
+    eval_rows: int = option(1000, "Most new-domain examples to measure.")
+    sample_answers: int = option(4, "Answers to generate before and after, from the new domain and from chat.")
+    metrics: list[str] = option([], "`evaluate` metrics (names or paths) over answers generated for the new domain.")
+    tasks: list[str] = option([], "lm-evaluation-harness tasks (names or YAML files) to run before and after.")
+    task_limit: int | None = option(None, "Most documents of each task.")
+
+    def original_sources(self) -> dict[str, str]:
+        sources: dict[str, str] = {}
+        for entry in self.original_data:
+            name, separator, source = entry.partition("=")
+            if not (name and separator and source):
+                raise UserError(f"--original_data takes NAME=FILE, such as wiki=wiki.jsonl; not {entry}.")
+            if name in sources:
+                raise UserError(f"--original_data names {name} twice.")
+            sources[name] = source
+        return sources
+
+
+@dataclass
+class RunSettings(EvalSettings, LoadSettings):
+    data: str = option("", "Training data: a file, a folder or a Hub id.")
+    method: str = option("auto", f"auto, or some of {', '.join(METHODS)} joined by +.")
+    router: str = option("frozen", "Whether the existing routers train.", "frozen", "train")
+    layers: str | None = option(None, "Limit the method to some layers, such as 0-3,20-23 or last:8.")
+    lora_rank: int = option(8, "Rank of LoRA updates.")
+    lora_alpha: float | None = option(None, "LoRA updates are scaled by alpha / rank; by default twice the rank.")
+    lora_targets: list[str] = option(["attention", "shared", "experts"], "Any of attention, shared, experts and dense.")
+    lora_top_p: float = option(1.0, "Below 1, LoRA adapts only the busiest experts, which make up this share.")
+    top_p: float = option(0.2, "`experts` trains the experts that make up this share in each layer.")
+    expert_score: str = option("picks", "What that share is of.", "picks", "gate")
+    experts: list[str] = option([], "The experts to train instead, as LAYER:ID,ID, or ID,ID for every layer.")
+    new_experts: int | None = option(None, "Plug-in experts to add to each layer; by default 2, or one for each group.")
+    warm_up: str = option("rows+imitate+task", "Warm-up steps for plug-in experts, or none.")
+    warm_up_tokens: int = option(2048, "New-domain tokens that warm-up fits on.")
+    last_layers: int = option(2, "How many layers `last` trains.")
+    keep_expert_count: bool = option(False, "Never add experts, so that the result serves wherever the base does.")
+    domain_name: str | None = option(None, "This domain's name in later runs' reports; by default the run folder's.")
+    earlier_runs: list[str] = option([], "Runs whose domains to keep, when --model is an export.")
+    report: bool = option(True, "Evaluate after training. With false, every row trains.")
+
+    def __post_init__(self) -> None:
+        require_positive(self, "lora_rank", "lora_alpha", "new_experts", "last_layers", "warm_up_tokens", "top_p")
+        require_positive(self, "lora_top_p", "eval_tokens", "eval_rows", "fsdp_size", "ep_size")
+        if self.method != "auto" and not set(self.method.split("+")) <= set(METHODS):
+            raise UserError(f"--method is auto, or some of {', '.join(METHODS)} joined by +; not {self.method}.")
+        if self.keep_expert_count and "plugin" in self.method:
+            raise UserError("--keep_expert_count rules out --method plugin, which adds experts.")
+
+
+@dataclass
+class TrainerOptions(DataSettings):
+    token_budget: int | None = option(None, "Most tokens in one pass. Larger steps are split, with the same gradient.")
+    overwrite: bool = option(False, "Replace an earlier run in --output_dir.")
+    replay: str = option("self", "What retention trains on: self, none, or a file to add to the self-written samples.")
+    replay_tokens: int | None = option(None, "How many tokens to sample; by default this grows with the run.")
+    anchor_weight: float = option(1.0, "Weight of the KL loss to the base on replay.")
+    shield: bool = option(True, "Keep LoRA updates out of the directions that replay uses most.")
+    max_forgetting: float | None = option(None, "Steer the anchor and keep the best checkpoint within this KL.")
+    forgetting_steps: int | None = option(None, "Measure and log forgetting every this many steps.")
+    stop_at_forgetting: float | None = option(None, "Stop when that measure passes this KL.")
+    router_unfreeze_at: float = option(0, "Step, or share of the run, at which routers start to train.")
+    router_freeze_at: float | None = option(None, "Step or share at which they stop.")
+    router_layers: str | None = option(None, "The layers whose routers follow that schedule.")
+    router_learning_rate: float | None = option(None, "The routers' own learning rate.")
+    balance: str = option("none", "Load balancing.", "none", "switch", "kl", "dynamic", "bias")
+    balance_weight: float | None = option(None, "Its weight (0.01), or the bias step (0.001).")
+    router_z_loss: float = option(0.0, "Weight of the router z-loss.")
+    capacity_factor: list[float] = option([], "Drop experts' overflow. Several factors form a schedule: 1.25 1.1 1.0.")
+    top_1_until: float | None = option(None, "Route to one expert until this step or share.")
+    router_noise: float = option(0.0, "Starting deviation of noise on router logits.")
+    router_noise_until: float = option(0.5, "Step or share at which the noise reaches zero.")
+    expert_threshold: float | None = option(None, "Skip experts with less than this share of a token's weight.")
+    dead_expert_window: int | None = option(None, "Look for dead experts over this many steps.")
+    revive_experts: str | None = option(None, "How to revive them.", "noise", "reset")
+    monitor_routing: bool = option(True, "Log routing imbalance, entropy and idle experts.")
+    hub_format: str = option("merged", "What --push_to_hub publishes at the end.", "merged", "peft", "overlay")

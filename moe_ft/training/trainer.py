@@ -1,0 +1,268 @@
+"""transformers' Trainer for a model with an overlay."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import Trainer
+from transformers.trainer_utils import get_last_checkpoint
+
+from moe_ft.adapter import MoEAdapter
+from moe_ft.data.examples import Examples
+from moe_ft.errors import UserError
+from moe_ft.example import Example, shared_length
+from moe_ft.files import remove
+from moe_ft.model import ranks
+from moe_ft.model.overlay_config import is_overlay
+from moe_ft.model.runner import Runner
+from moe_ft.progress import say
+from moe_ft.publish import hub
+from moe_ft.retention.replay import replay_budget
+from moe_ft.routing.editing import has_constant_weights, trainable_router_tensors
+from moe_ft.training.arguments import MoETrainingArguments, encoder_for
+from moe_ft.training.batches import ExampleLoader, GlobalBatches
+from moe_ft.training.checkpoints import Interrupted, StopOnSignal, optimizer_file, save_checkpoint
+from moe_ft.training.controls import retention_callbacks, routing_callbacks
+from moe_ft.training.memory_plan import fit_to_memory
+
+# In order of precedence: a given --learning_rate is for the first piece that trains, and the rest keep their ratio.
+LEARNING_RATES = {"lora": 1e-3, "plugin": 3e-4, "selected": 1e-4, "copy": 1e-4}
+_WHOLE_MODEL_RATE = 2e-5
+
+
+class MoETrainer(Trainer):
+    """Takes raw or tokenised data of any supported kind, packs each step, and installs retention and routing controls."""
+
+    def __init__(
+        self,
+        model: Any,
+        args: MoETrainingArguments | None = None,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        processing_class: Any = None,
+        callbacks: list[Any] | None = None,
+        **options: Any,
+    ) -> None:
+        args = args or MoETrainingArguments("run")
+        if not isinstance(args, MoETrainingArguments) or processing_class is None or train_dataset is None:
+            raise UserError("MoETrainer needs MoETrainingArguments, a train_dataset, and a tokenizer as processing_class.")
+        if unsupported := [name for name in ("data_collator", "compute_loss_func", "compute_metrics") if options.get(name)]:
+            raise UserError(f"MoETrainer packs batches and never builds whole logits, so it takes no {unsupported[0]}.")
+        self.adapter = MoEAdapter.of(model)
+        model = self.adapter.model
+        self.encoder = encoder_for(processing_class, args)
+        data = self.encoder.load(train_dataset)
+        self._stop, self._prepared = StopOnSignal(), False
+        self._has_replay = False
+        use_cache = getattr(model.config, "use_cache", None)
+        # Trainer refuses to checkpoint a sharded model's optimiser, which `save_checkpoint` can.
+        with _set(args, save_only_model=True):
+            super().__init__(
+                model=model,
+                args=args,
+                train_dataset=data,
+                eval_dataset=None if eval_dataset is None else self.encoder.load(eval_dataset),
+                processing_class=processing_class,
+                callbacks=[self._stop, *routing_callbacks(args, data, model), *(callbacks or [])],
+                **options,
+            )
+        if use_cache is not None:
+            model.config.use_cache = use_cache  # Trainer turns it off for good, which slows every later generation
+        self.runner = Runner(model, args.token_budget)
+        self._check_routers()
+
+    def _check_routers(self) -> None:
+        layer = self.adapter.layers[0]
+        routes_learn = any(trainable_router_tensors(self.model, other) for other in self.adapter.layers)
+        if routes_learn and has_constant_weights(self.model, layer):
+            say("Warning: this model routes to one expert with a weight of 1, so the task loss cannot train its routers.")
+
+    def planned_work(self) -> tuple[int, int]:
+        """The run's steps, and about how many tokens it will compute once shared prefixes are left out."""
+        args, data = self.args, self.train_dataset
+        per_step = args.per_device_train_batch_size * args.gradient_accumulation_steps * ranks.world_size()
+        steps = args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * math.ceil(len(data) / per_step))
+        sample = data.shuffled()[:64]
+        shared = min(shared_length(example.ids, sample[0].ids) for example in sample) if len(sample) > 1 else 0
+        return steps, int(steps * min(per_step, len(data)) * max(data.lengths.mean() - shared, 1))
+
+    def prepare_retention(self, also: list[Examples] | None = None, measured: list[Examples] | None = None) -> None:
+        """Sample and read the replay, unless the adapter already has. `also` is replayed too; `measured` never is."""
+        args = self.args
+        sources = [] if args.replay in ("self", "none") else [self.encoder.load(args.replay)]
+        if args.replay != "none" and not self._has_replay and (self.adapter.replay is None or sources or also):
+            tokens = args.replay_tokens or replay_budget(self.planned_work()[1])
+            self.adapter.gather_replay(self.train_dataset, self.encoder, tokens, [*sources, *(also or [])], measured or [])
+        self._has_replay = True
+
+    def train(self, resume_from_checkpoint: str | bool | None = None, **options: Any) -> Any:
+        args = self.args
+        checkpoint = resume_from_checkpoint if resume_from_checkpoint is not None else args.resume_from_checkpoint
+        resuming = str(checkpoint).lower() not in ("none", "false")
+        if str(checkpoint).lower() == "true":
+            checkpoint = get_last_checkpoint(args.output_dir)  # with none yet, the run starts over
+        if not resuming:
+            self._claim_output_dir()
+        if not self.adapter.trainable_parameters:
+            raise UserError("Nothing would train. Call add_lora, add_experts, select_experts or train_layers first.")
+        if not self._prepared:
+            self._prepare(str(checkpoint) if resuming and checkpoint else None)
+        with self._stop.listening():
+            result = super().train(checkpoint if resuming else None, **options)
+        if self._stop.stopped:
+            raise Interrupted(f"Stopped after step {self.state.global_step}. Go on with --resume_from_checkpoint true.")
+        return result
+
+    def _claim_output_dir(self) -> None:
+        folder = Path(self.args.output_dir)
+        checkpoints = list(folder.glob("checkpoint-*"))
+        taken = ranks.from_all(bool(checkpoints) or is_overlay(folder))[0]
+        if taken and not self.args.overwrite:
+            raise UserError(f"{folder} holds an earlier run. Choose another folder, resume it, or set overwrite.")
+        for checkpoint in checkpoints if ranks.rank() == 0 else ():
+            remove(checkpoint)
+
+    def _prepare(self, checkpoint: str | None) -> None:
+        args, config = self.args, self.adapter.config
+        retains = args.replay != "none"
+        self.prepare_retention()
+        if config.new_experts and not config.warmed_up and checkpoint is None:
+            self.adapter.warm_up(self.train_dataset, self.encoder, replay="self" if retains else None)
+        if retains:
+            steps, tokens = self.planned_work()
+            for callback in retention_callbacks(args, self.train_dataset, self.model, self.adapter.memory(), tokens, steps):
+                if not any(type(other) is type(callback) for other in self.callback_handler.callbacks):
+                    self.add_callback(callback)
+        fit_to_memory(self.model, args, int(self.train_dataset.lengths.max()))
+        self.runner.token_budget = args.token_budget
+        # A shared prefix is one computation, so it cannot take a different random draw for each example.
+        settings = vars(self.model.config.get_text_config()).items()
+        random = any(isinstance(value, float) and value and ("dropout" in key or "jitter" in key) for key, value in settings)
+        steered = any(getattr(callback, "per_token", False) for callback in self.callback_handler.callbacks)
+        self.runner.share_prefixes = not (random or steered or args.neftune_noise_alpha)
+        self._prepared = True
+
+    def get_train_dataloader(self) -> ExampleLoader:
+        args = self.args
+        seed = None if args.train_sampling_strategy == "sequential" else args.seed if args.data_seed is None else args.data_seed
+        batches = GlobalBatches(len(self.train_dataset), args.per_device_train_batch_size, seed, args.dataloader_drop_last)
+        return ExampleLoader(self.train_dataset, batches)
+
+    def create_optimizer(self, model: Any = None) -> Any:
+        if self.optimizer is None:
+            overlay = self.model.overlay
+            rates = dict(LEARNING_RATES)
+            if any("embed" in name for name in overlay.config.copies):
+                rates["selected"] = rates["copy"] = _WHOLE_MODEL_RATE
+            groups: dict[tuple[str, bool, bool], list[Tensor]] = {}
+            for piece, _, tensor in overlay.items():
+                if tensor.requires_grad:
+                    groups.setdefault((piece.split("_")[0], tensor.ndim > 1, hasattr(tensor, "full_tensor")), []).append(tensor)
+            keys = sorted(groups, key=lambda key: list(rates).index(key[0]))
+            self.args.learning_rate = self.args.learning_rate or rates[keys[0][0]]
+            factor = self.args.learning_rate / rates[keys[0][0]]
+            kind, options = self.optimizer_cls_and_kwargs or self.get_optimizer_cls_and_kwargs(self.args, self.model)
+            self.optimizer: Any = kind(
+                [{"params": groups[key], "lr": rates[key[0]] * factor, "weight_decay": self.args.weight_decay * key[1]} for key in keys],
+                **options,
+            )
+        return self.optimizer
+
+    def _get_num_items_in_batch(self, batch_samples: list[Any], device: torch.device) -> int:
+        """Labelled tokens in the whole step, over all ranks."""
+        examples = [example for batch in batch_samples for example in batch["examples"]]
+        counts = [sum(example.label_count for example in examples), sum(map(len, examples))]
+        if ranks.world_size() > 1:
+            counts = ranks.summed(torch.tensor(counts, device=device)).tolist()
+        self.state.num_input_tokens_seen += counts[1]
+        return counts[0]
+
+    def _track_num_input_tokens(self, inputs: Any) -> None:
+        """Counted with the labels."""
+
+    def floating_point_ops(self, inputs: Any) -> int:
+        return 0
+
+    def training_step(self, model: Any, inputs: dict[str, list[Example]], num_items_in_batch: int = 1) -> Tensor:
+        model.train()
+        batches = self.runner.batches(inputs["examples"], at_least=1)
+        total = torch.zeros((), device=self.args.device)
+        for batch in batches:
+            # Ranks split their examples differently, so only the last piece joins DDP's all-reduce.
+            with nullcontext() if batch is batches[-1] or not hasattr(model, "no_sync") else model.no_sync():
+                with self.compute_loss_context_manager():
+                    hidden, head = self.runner.forward(batch, through=model, labelled_only=True)
+                loss = head.cross_entropy(hidden, batch.targets) * (bool(batch.members) * ranks.world_size() / num_items_in_batch)
+                self.accelerator.backward(loss)
+            total += loss.detach()
+        return total
+
+    def _prepare_for_training(self, *args: Any, **options: Any) -> Any:
+        if self.args.activation_checkpointing and not (self.args.activation_checkpointing_kwargs or {}).get("use_reentrant"):
+            self.model.disable_input_require_grads()  # or the backward pass would run below the lowest trainable layer
+        return super()._prepare_for_training(*args, **options)
+
+    def _maybe_log_save_evaluate(self, tr_loss: Tensor, grad_norm: Any, *args: Any, **options: Any) -> None:
+        control = self.control
+        if control.should_training_stop and self.state.global_step > self._globalstep_last_logged and not self._stop.stopped:
+            control.should_log = True  # so that the last steps are in the record
+        if control.should_log or control.should_save or tr_loss.is_cpu:  # elsewhere, looking would stall the device
+            watched = tr_loss + (0 if grad_norm is None or self.args.fp16 else ranks.whole(grad_norm))
+            if not ranks.summed(watched).isfinite():
+                raise UserError(
+                    f"The loss or its gradient stopped being finite by step {self.state.global_step}. Lower "
+                    "--learning_rate, or try --dtype float32. Earlier checkpoints are untouched."
+                )
+        super()._maybe_log_save_evaluate(tr_loss, grad_norm, *args, **options)
+
+    def evaluate(self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval") -> dict[str, float]:
+        """The loss per labelled token."""
+        examples = self.eval_dataset if eval_dataset is None else self.encoder.load(eval_dataset)
+        if examples is None:
+            raise UserError("There is no evaluation data.")
+        metrics = {f"{metric_key_prefix}_loss": self.runner.mean_loss(examples)}
+        self.log(metrics)
+        self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
+        return metrics
+
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        folder = save_checkpoint(self)
+        if self.args.push_to_hub and self.args.hub_strategy != "end" and ranks.rank() == 0:
+            try:
+                self._push(folder, "overlay")
+            except UserError as error:
+                say(f"Training goes on. {error}")
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str) -> None:
+        path = optimizer_file(checkpoint, ranks.is_sharded(self.model))
+        if not path.exists():
+            raise UserError(f"{checkpoint} has no {path.name}, so it cannot be resumed with these processes.")
+        self.optimizer.load_state_dict(torch.load(path, map_location="cpu", weights_only=True))
+        self.lr_scheduler.load_state_dict(torch.load(Path(checkpoint, "scheduler.pt"), weights_only=True))
+
+    def init_hf_repo(self, token: str | None = None) -> None:
+        self.hub_model_id = hub.check_access(self.args.hub_model_id or Path(self.args.output_dir).name, self.args.hub_token)
+
+    def _push(self, folder: str | Path, kind: str) -> str:
+        return hub.push(folder, self.hub_model_id, kind, self.args.hub_private_repo is not False, self.args.hub_token)
+
+    def push_to_hub(self, *_: Any, **__: Any) -> str | None:
+        """Publish the result in `hub_format`. Only model files and the card are uploaded."""
+        if self.hub_model_id is None:
+            self.init_hf_repo()
+        self.model.save_pretrained(self.args.output_dir)
+        return self._push(self.args.output_dir, self.args.hub_format) if ranks.rank() == 0 else None
+
+
+@contextmanager
+def _set(target: Any, **values: Any) -> Iterator[None]:
+    earlier = {name: getattr(target, name) for name in values}
+    vars(target).update(values)
+    try:
+        yield
+    finally:
+        vars(target).update(earlier)
