@@ -90,7 +90,9 @@ class MoEAdapter:
         self._memory = None
         return self._rebuilt()
 
-    def busiest_experts(self, data: Any, tokenizer: Any = None, top_p: float = 0.2, score: str = "picks") -> dict[int, list[int]]:
+    def busiest_experts(
+        self, data: Any, tokenizer: Any = None, top_p: float = 0.2, score: str = "picks"
+    ) -> dict[int, list[int]]:
         """In each layer, the experts that make up `top_p` of the `picks` or of the `gate` weight on `data`."""
         sample = take_tokens(self._encoder(tokenizer).load(data).shuffled(), PROFILE_TOKENS)
         return presets.top_experts(self.layers, measure_usage(Runner.base_of(self.model), sample).by(score), top_p)
@@ -107,7 +109,9 @@ class MoEAdapter:
         """Train in full the busiest experts on `data`, or the given `experts` ({layer: [ids]})."""
         if (data is None) == (experts is None):
             raise UserError("select_experts takes either data to profile or a list of experts.")
-        presets.select_experts(self.model.overlay, experts or self.busiest_experts(data, tokenizer, top_p, score), layers)
+        presets.select_experts(
+            self.model.overlay, experts or self.busiest_experts(data, tokenizer, top_p, score), layers
+        )
         return self._rebuilt()
 
     def train_layers(self, layers: LayerSpec = "last:2") -> "MoEAdapter":
@@ -130,12 +134,20 @@ class MoEAdapter:
         return Encoder(tokenizer or load_tokenizer(self.config.base_model, self.config.base_revision))
 
     def gather_replay(
-        self, data: Any, tokenizer: Any = None, tokens: int = MIN_TOKENS, also: Sequence[Any] = (), measured: Sequence[Any] = ()
+        self,
+        data: Any,
+        tokenizer: Any = None,
+        tokens: int = MIN_TOKENS,
+        also: Sequence[Any] = (),
+        measured: Sequence[Any] = (),
     ) -> list[Example]:
         """Have the base write the replay for learning `data`. `also` is added to it, and `measured` is kept out."""
         encoder = self._encoder(tokenizer)
         sources, excluded = [encoder.load(source) for source in also], chain(*map(encoder.load, measured))
-        self.replay, self._memory = gather_replay(self.model, encoder, encoder.load(data), tokens, sources, excluded), None
+        self.replay, self._memory = (
+            gather_replay(self.model, encoder, encoder.load(data), tokens, sources, excluded),
+            None,
+        )
         return self.replay
 
     def memory(self) -> Memory:

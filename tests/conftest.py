@@ -7,11 +7,14 @@ import json
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from moe_ft.cli.main import main
 from tests.tiny import chat_rows, save_tiny, tiny_tokenizer, write_rows
 
-QUICK = "--replay_tokens 700 --warm_up_tokens 300 --eval_tokens 100 --sample_answers 1 --dtype float32 --disable_tqdm true"
+QUICK = (
+    "--replay_tokens 700 --warm_up_tokens 300 --eval_tokens 100 --sample_answers 1 --dtype float32 --disable_tqdm true"
+)
 
 
 def pytest_runtest_setup(item):
@@ -46,6 +49,10 @@ def words(*parts):
 
 def cli(*parts):
     return main(words(*parts))
+
+
+def overlay(folder):
+    return load_file(folder / "adapter_model.safetensors")
 
 
 def train_flags(model, data, folder, *flags):

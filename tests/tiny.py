@@ -21,10 +21,16 @@ _SIZES = [
     (VOCABULARY, "vocab_size unpadded_vocab_size"),
     (32, "hidden_size d_model index_head_dim mamba_head_dim"),
     (24, "intermediate_size moe_intermediate_size shared_intermediate_size shared_expert_intermediate_size"),
-    (24, "shared_experts_intermediate_size dense_intermediate_size first_dense_intermediate_size intermediate_size_mlp"),
+    (
+        24,
+        "shared_experts_intermediate_size dense_intermediate_size first_dense_intermediate_size intermediate_size_mlp",
+    ),
     (24, "ffn_hidden_size expert_ffn_hidden_size moe_shared_expert_intermediate_size mlp_only_intermediate_size"),
     (16, "head_dim global_head_dim swa_head_dim kv_channels qk_rope_head_dim qk_nope_head_dim v_head_dim kv_lora_rank"),
-    (16, "q_lora_rank o_lora_rank linear_head_dim linear_key_head_dim linear_value_head_dim indexer_head_dim hc_lowrank"),
+    (
+        16,
+        "q_lora_rank o_lora_rank linear_head_dim linear_key_head_dim linear_value_head_dim indexer_head_dim hc_lowrank",
+    ),
     (16, "mamba_d_state mamba_chunk_size ssm_state_size chunk_size block_size router_hidden_size loop_gate_rank"),
     (64, "index_topk indexer_budget rel_extent"),
     (8, "num_experts num_local_experts n_routed_experts moe_num_experts"),
@@ -122,7 +128,10 @@ def save_tiny(folder, family="granitemoe", **overrides):
 def chat_rows(count=48, seed=0):
     rng = random.Random(seed)
     words = ["".join(rng.choices("xyzqw", k=rng.randint(2, 9))) for _ in range(count)]
-    return [{"prompt": f"{word} {number}?", "completion": "yes" if word < "y" else "no"} for number, word in enumerate(words)]
+    return [
+        {"prompt": f"{word} {number}?", "completion": "yes" if word < "y" else "no"}
+        for number, word in enumerate(words)
+    ]
 
 
 def write_rows(path, rows):

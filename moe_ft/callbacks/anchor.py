@@ -31,7 +31,11 @@ def teacher_for(callback: MoECallback, source: Any, title: str) -> Teacher:
             "Pass it `Teacher.record(Runner(model), examples)`, made before the checkpoint loads."
         )
     base, encoder = Runner.base_of(callback.model), Encoder(callback.tokenizer)
-    examples = sample_replay(base, encoder, MIN_TOKENS, identity_of(callback.model)) if source is None else encoder.load(source)
+    examples = (
+        sample_replay(base, encoder, MIN_TOKENS, identity_of(callback.model))
+        if source is None
+        else encoder.load(source)
+    )
     return Teacher.record(base, examples, title)
 
 

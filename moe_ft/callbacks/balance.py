@@ -92,7 +92,9 @@ class BalanceCallback(RoutedCallback):
         balance = self._balance(shares(counts), token_share @ logits.softmax(-1))
         z = token_share @ logits.logsumexp(-1).square()
         if self.counting:
-            self.totals += (torch.stack([balance.detach(), z.detach(), torch.ones_like(z)]) * self.batch_share).to(self.device)
+            self.totals += (torch.stack([balance.detach(), z.detach(), torch.ones_like(z)]) * self.batch_share).to(
+                self.device
+            )
         weight: Any = self.weight if self.strategy != "bias" else 0.0
         if self.strategy == "dynamic":
             weight = weight * (imbalance(counts) - 1).clamp(0, _MAX_DYNAMIC_FACTOR)

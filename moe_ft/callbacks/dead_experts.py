@@ -28,7 +28,9 @@ class DeadExpertCallback(RoutedCallback):
     kept = ("dead", "revived", "original_picks")
     tallies = ("picks",)
 
-    def __init__(self, window: int = 100, revive: str | None = None, original: Any = None, below: float = DEAD_BELOW) -> None:
+    def __init__(
+        self, window: int = 100, revive: str | None = None, original: Any = None, below: float = DEAD_BELOW
+    ) -> None:
         if revive not in (None, "noise", "reset") or window < 1:
             raise UserError("Dead experts are revived by noise or reset, over a window of at least one step.")
         self.window, self.revive, self.original, self.below = window, revive, original, below
@@ -39,12 +41,18 @@ class DeadExpertCallback(RoutedCallback):
         self.dead: list[list[int]] = []  # layer, expert
         self.revived = 0
         if self.revive and not any(can_revive(self.model, layer, self.revive == "reset") for layer in self.layers):
-            needs = "routers and experts that train (--router train, with experts, last or full)" if self.revive == "reset" else "--router train"
+            needs = (
+                "routers and experts that train (--router train, with experts, last or full)"
+                if self.revive == "reset"
+                else "--router train"
+            )
             raise UserError(f"Reviving by {self.revive} needs {needs}.")
         if self._key not in self.state.stateful_callbacks:
             encoder = Encoder(self.tokenizer)
             sources = built_in_suite(encoder).values() if self.original is None else [encoder.load(self.original)]
-            examples = [e for source in sources for e in take_tokens(source.shuffled(), _ORIGINAL_TOKENS // len(sources))]
+            examples = [
+                e for source in sources for e in take_tokens(source.shuffled(), _ORIGINAL_TOKENS // len(sources))
+            ]
             self.original_picks = measure_usage(Runner.base_of(self.model), examples).picks.tolist()
 
     def routed(self, place: int, layer: MoELayer, picks: Tensor, weights: Tensor) -> None:

@@ -17,7 +17,11 @@ class ForgettingCallback(MoECallback):
     """Logs KL(base || model) on each domain every `steps` steps, and stops once their mean passes `stop_above`."""
 
     def __init__(
-        self, domains: Mapping[str, Any] | None = None, steps: int = 50, stop_above: float | None = None, tokens: int = 1000
+        self,
+        domains: Mapping[str, Any] | None = None,
+        steps: int = 50,
+        stop_above: float | None = None,
+        tokens: int = 1000,
     ) -> None:
         self.domains, self.steps, self.stop_above, self.tokens = domains, steps, stop_above, tokens
 
@@ -33,7 +37,9 @@ class ForgettingCallback(MoECallback):
         if state.global_step % self.steps and state.global_step < state.max_steps:
             return
         student = Runner(self.model)
-        self.latest = {f"forgetting/{name}": teacher.mean_divergence(student) for name, teacher in self.teachers.items()}
+        self.latest = {
+            f"forgetting/{name}": teacher.mean_divergence(student) for name, teacher in self.teachers.items()
+        }
         mean = self.latest["forgetting/mean"] = sum(self.latest.values()) / len(self.latest)
         control.should_log = True
         if self.stop_above is not None and mean > self.stop_above:

@@ -24,13 +24,20 @@ class RouterScheduleCallback(MoECallback):
         layers: LayerSpec = None,
         learning_rate: float | None = None,
     ) -> None:
-        self.unfreeze_at, self.freeze_at, self.layer_spec, self.learning_rate = unfreeze_at, freeze_at, layers, learning_rate
+        self.unfreeze_at, self.freeze_at, self.layer_spec, self.learning_rate = (
+            unfreeze_at,
+            freeze_at,
+            layers,
+            learning_rate,
+        )
 
     def start(self) -> None:
         layers = choose_layers(self.model, self.layer_spec)
         self.tensors = [tensor for layer in layers for tensor in trainable_router_tensors(self.model, layer)]
         if not self.tensors:
-            raise UserError("A router schedule needs routers that train. Pass --router train, or call unfreeze_routers().")
+            raise UserError(
+                "A router schedule needs routers that train. Pass --router train, or call unfreeze_routers()."
+            )
         groups = {id(tensor): group for group in self.optimizer.param_groups for tensor in group["params"]}
         self.peak_rates = [groups[id(tensor)].get("initial_lr", groups[id(tensor)]["lr"]) for tensor in self.tensors]
         self.before: list[Tensor] = []

@@ -54,7 +54,10 @@ class ExpertTrafficCallback(MoECallback):
         if self.timer:
             self.timer.__exit__(None, None, None)
             self._synchronize()
-            self.latest, self.timer = {"parallel/all_to_all_share": self.timer.seconds / (time.perf_counter() - self.began)}, None
+            self.latest, self.timer = (
+                {"parallel/all_to_all_share": self.timer.seconds / (time.perf_counter() - self.began)},
+                None,
+            )
 
     def figures(self) -> dict[str, float]:
         return self.latest

@@ -40,4 +40,8 @@ def main(argv: list[str]) -> None:
         flags = _FLAGS | {"model": parsed.model, "data": data, "output_dir": parsed.output_dir}
         train.main([*(f"--{name}={value}" for name, value in flags.items()), *rest])
     for row in read_json(Path(parsed.output_dir, "report.json")).get("answers", {}).get("rows", ()):
-        print(f"\n{row['prompt']}", *(f"  {key + ':':<11}{row[key]!r}" for key in ("reference", "before", "after")), sep="\n")
+        print(
+            f"\n{row['prompt']}",
+            *(f"  {key + ':':<11}{row[key]!r}" for key in ("reference", "before", "after")),
+            sep="\n",
+        )

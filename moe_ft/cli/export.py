@@ -24,7 +24,17 @@ def main(argv: list[str]) -> None:
     from moe_ft.evaluation.drift import export_drift
     from moe_ft.publish.export import export
 
-    export(parsed.run, parsed.to, parsed.format, parsed.base, parsed.dtype and getattr(torch, parsed.dtype), parsed.trust_remote_code)
+    export(
+        parsed.run,
+        parsed.to,
+        parsed.format,
+        parsed.base,
+        parsed.dtype and getattr(torch, parsed.dtype),
+        parsed.trust_remote_code,
+    )
     print(f"Wrote {parsed.to}")
-    if parsed.format == "merged" and (kl := export_drift(parsed.run, parsed.to, parsed.base, _CHECK_TOKENS)) is not None:
+    if (
+        parsed.format == "merged"
+        and (kl := export_drift(parsed.run, parsed.to, parsed.base, _CHECK_TOKENS)) is not None
+    ):
         print(f"The run trained on quantised experts. KL(trained || export) is {kl:.3g} nats a token.")

@@ -29,7 +29,9 @@ def _explanation(error: Exception) -> str | None:
     if any(getattr(cause, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) for cause in causes) or any(
         sign in text for sign in ("no space left", "file too large", "file write failed")
     ):
-        return "The disk is full. Free some space or lower --save_total_limit, then resume; finished files are untouched."
+        return (
+            "The disk is full. Free some space or lower --save_total_limit, then resume; finished files are untouched."
+        )
     if isinstance(error, MemoryError) or any(sign in text for sign in ("out of memory", "can't allocate memory")):
         return (
             "Out of memory. Lower --token_budget or --max_length, or try --quantize nf4 (see `moe-ft plan`), then "

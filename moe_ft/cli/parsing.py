@@ -21,7 +21,11 @@ class Parser(argparse.ArgumentParser):
         super().__init__(f"moe-ft {command}", description=COMMANDS.get(command), allow_abbrev=False, **options)
         for item in (item for kind in kinds for item in fields(kind)):
             value_type = next(iter(get_args(item.type)), item.type)
-            extra: dict[str, Any] = {"type": value_type, "default": item.default, "choices": item.metadata.get("choices")}
+            extra: dict[str, Any] = {
+                "type": value_type,
+                "default": item.default,
+                "choices": item.metadata.get("choices"),
+            }
             if get_origin(item.type) is list:
                 extra |= {"nargs": "+", "action": "extend", "default": None}
             elif value_type is bool:
@@ -67,5 +71,9 @@ def config_flags(path: str, overridden: list[str]) -> list[str]:
             continue
         if key == "original_data" and isinstance(value, dict):
             value = [f"{name}={source}" for name, source in value.items()]
-        flags += [f"--{key}", *map(str, value)] if isinstance(value, list) else [f"--{key}={json.dumps(value) if isinstance(value, dict) else value}"]
+        flags += (
+            [f"--{key}", *map(str, value)]
+            if isinstance(value, list)
+            else [f"--{key}={json.dumps(value) if isinstance(value, dict) else value}"]
+        )
     return flags

@@ -36,10 +36,16 @@ def main(argv: list[str]) -> None:
     planner = Planner(settings, args, device, parsed.memory or total_memory(args.device))
     plan = planner.plan(min(args.max_length, args.token_budget or args.max_length))
     shapes, work = plan.shapes, plan.work
-    counts = {"total": shapes.dense + shapes.experts, "active for each token": shapes.active, "trainable": shapes.trainable}
+    counts = {
+        "total": shapes.dense + shapes.experts,
+        "active for each token": shapes.active,
+        "trainable": shapes.trainable,
+    }
     print_rows([["Parameters", "Count"], *([name, f"{count:,}"] for name, count in counts.items())])
     for title, parts in (("Training", shapes.training(work)), ("Serving in bfloat16", shapes.serving(2, work.tokens))):
         rows = [[name, f"{value / GB:.2f}"] for name, value in (parts | {"total": sum(parts.values())}).items()]
         print_rows([[title, "GB"], *rows])
-    print(f"That is for {work.tokens} tokens a pass on {work.device}, {'with' if work.checkpointing else 'without'} activation checkpointing.")
+    print(
+        f"That is for {work.tokens} tokens a pass on {work.device}, {'with' if work.checkpointing else 'without'} activation checkpointing."
+    )
     print(plan.advice)

@@ -117,5 +117,7 @@ class ChatFormat:
         if stop == len(messages):
             return len(head) + begin, len(text.rstrip())
         own_closers = self._added_token.findall(through)[-1:]
-        closers = [token for token in tokens if token.start() >= begin and token[0] in {*self._terminators, *own_closers}]
+        closers = [
+            token for token in tokens if token.start() >= begin and token[0] in {*self._terminators, *own_closers}
+        ]
         return len(head) + begin, len(head) + (closers[-1].end() if closers else len(rest))

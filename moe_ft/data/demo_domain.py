@@ -10,6 +10,9 @@ def beacon_rows(count: int, seed: int = 0) -> list[dict[str, str]]:
     """Distinct rows such as `⚑ zumi·ozha·47` -> `The trawler at berth 47 needs a pilot.`"""
     signals = [(vessel, event, berth) for vessel in _VESSELS for event in _EVENTS for berth in range(10, 100)]
     return [
-        {"prompt": f"⚑ {vessel}·{event}·{berth}", "completion": f"The {_VESSELS[vessel]} at berth {berth} {_EVENTS[event]}."}
+        {
+            "prompt": f"⚑ {vessel}·{event}·{berth}",
+            "completion": f"The {_VESSELS[vessel]} at berth {berth} {_EVENTS[event]}.",
+        }
         for vessel, event, berth in random.Random(seed).sample(signals, count)
     ]

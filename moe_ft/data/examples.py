@@ -133,7 +133,9 @@ class Encoder:
                 if item is None:
                     notes["rows dropped: blank, or without an answer"] += 1
                 else:
-                    yield from self._fit(item if isinstance(item, Example) else self._label(next(encodings), *item[1:]), notes)
+                    yield from self._fit(
+                        item if isinstance(item, Example) else self._label(next(encodings), *item[1:]), notes
+                    )
 
     def _prepare(self, place: str, row: Any) -> Example | tuple[str, list[Span] | None, bool] | None:
         """An example, or its text, the spans that carry loss, and whether it still needs start and end tokens."""

@@ -77,7 +77,9 @@ def _by_layout(cells: dict[str, Any], names: list[str]) -> Record | None:
         labels = [name for name in _LABELS if name in names]
         if len(labels) > 1:
             raise _unknown(names, "offer several labels")
-        return _pair(cells.get("text", ""), cells.get(labels[0], ""), cells) if labels else _plain(cells.get("text", ""))
+        return (
+            _pair(cells.get("text", ""), cells.get(labels[0], ""), cells) if labels else _plain(cells.get("text", ""))
+        )
     raise _unknown(names, "match no known layout")
 
 
@@ -143,7 +145,11 @@ def _message(turn: Mapping[str, Any]) -> dict[str, Any]:
         raise UserError(f"a turn by {role!r} has no content.")
     content = message.pop("content", message.pop("value", ""))
     if role == "function_call":
-        role, message["tool_calls"], content = "assistant", [{"type": "function", "function": _decoded(content, "a call")}], ""
+        role, message["tool_calls"], content = (
+            "assistant",
+            [{"type": "function", "function": _decoded(content, "a call")}],
+            "",
+        )
     if role not in _ROLES:
         raise UserError(f"unknown role {role!r}. Roles are {', '.join(_ROLES)} and function_call.")
     for call in message.get("tool_calls", ()):

@@ -106,7 +106,9 @@ def _read_json(path: Path) -> Iterator[Row]:
             return _read_json_lines(path)
         raise UserError(f"{path}, line {error.lineno}: invalid JSON ({error.msg}).") from error
     if isinstance(content, dict):
-        content = next((content[key] for key in ("data", "train", "rows") if isinstance(content.get(key), list)), [content])
+        content = next(
+            (content[key] for key in ("data", "train", "rows") if isinstance(content.get(key), list)), [content]
+        )
     return _numbered(str(path), content if isinstance(content, list) else [content])
 
 
@@ -130,7 +132,9 @@ def _read_table(path: Path) -> Iterator[Row]:
                 elif not header:
                     header = _checked_header(place, cells)
                 elif any(cell.strip() for cell in cells[len(header) :]):
-                    raise UserError(f"{place}: {len(cells)} cells under a header of {len(header)}. Quote cells that hold {delimiter!r}, and put the header first.")
+                    raise UserError(
+                        f"{place}: {len(cells)} cells under a header of {len(header)}. Quote cells that hold {delimiter!r}, and put the header first."
+                    )
                 elif [cell.strip().lower() for cell in cells] == header:
                     yield place, None  # the header again, from joined files
                 else:

@@ -12,7 +12,9 @@ def built_in_suite(encoder: Encoder) -> dict[str, Examples]:
     own = Encoder(encoder.tokenizer, date=encoder.date)  # unaffected by a run's --max_length and column names
     suite = {}
     for name in DOMAINS:
-        rows = (files("moe_ft.data") / "suite_texts" / f"{name}.txt").read_text(encoding="utf-8").strip().split("\n===\n")
+        rows = (
+            (files("moe_ft.data") / "suite_texts" / f"{name}.txt").read_text(encoding="utf-8").strip().split("\n===\n")
+        )
         pairs = [row.split("\n---\n") for row in rows]
         suite[name] = own.load([{"prompt": p[0], "completion": p[1]} if len(p) == 2 else p[0] for p in pairs])
     return suite

@@ -58,7 +58,12 @@ def generate_answers(runner: Runner, encoder: Encoder, prompts: Sequence[list[in
     stops = encoder.chat.stop_tokens(runner.model.generation_config)
     pad = min(stops, default=0)
     settings = GenerationConfig(
-        max_new_tokens=limit, do_sample=False, repetition_penalty=1.0, eos_token_id=sorted(stops) or None, pad_token_id=pad, use_cache=True
+        max_new_tokens=limit,
+        do_sample=False,
+        repetition_penalty=1.0,
+        eos_token_id=sorted(stops) or None,
+        pad_token_id=pad,
+        use_cache=True,
     )
     answers = []
     for start in track(range(0, len(mine), _ROWS), "Generating answers", "batch"):

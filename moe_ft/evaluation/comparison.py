@@ -22,7 +22,17 @@ from moe_ft.progress import track
 from moe_ft.routing.tap import tap_router
 from moe_ft.routing.usage import count_picks, entropy, watch_routing
 
-TOKEN_FIGURES = ("nll_before", "nll_after", "kl", "agrees", "right_before", "right_after", "overlap", "entropy", "effective")
+TOKEN_FIGURES = (
+    "nll_before",
+    "nll_after",
+    "kl",
+    "agrees",
+    "right_before",
+    "right_after",
+    "overlap",
+    "entropy",
+    "effective",
+)
 
 
 @dataclass
@@ -79,7 +89,13 @@ class Comparison:
         return float(self.per_example(figure).sum() / self.counts.sum())
 
 
-def compare(base: Runner, tuned: Runner, examples: Sequence[Example], title: str | None = None, each: Callable[[Batch], None] | None = None) -> Comparison:
+def compare(
+    base: Runner,
+    tuned: Runner,
+    examples: Sequence[Example],
+    title: str | None = None,
+    each: Callable[[Batch], None] | None = None,
+) -> Comparison:
     """`each` is called after both models have run a batch."""
     mine = ranks.my_share(examples)
     tokens: list[Any] = [None] * len(mine)

@@ -13,7 +13,10 @@ _NOTABLE = 0.2  # rank correlation
 
 def difficulty_buckets(comparisons: Sequence[Comparison]) -> dict[str, Any] | None:
     """Fifths of the tokens by the base's loss, with the tuned model's routing in each."""
-    columns = {name: np.concatenate([c.per_token(name) for c in comparisons]) for name in ("nll_before", "nll_after", "entropy", "effective")}
+    columns = {
+        name: np.concatenate([c.per_token(name) for c in comparisons])
+        for name in ("nll_before", "nll_after", "entropy", "effective")
+    }
     if len(columns["entropy"]) < len(BUCKETS) or not np.isfinite(columns["entropy"]).all():
         return None
     buckets = [
@@ -26,4 +29,8 @@ def difficulty_buckets(comparisons: Sequence[Comparison]) -> dict[str, Any] | No
         verdict = "The router does not tell easy tokens from hard ones: it is about equally sure of both"
     else:
         verdict = f"The router tells easy tokens from hard ones: it is {'less' if correlation > 0 else 'more'} sure on hard ones"
-    return {"buckets": buckets, "correlation": correlation, "verdict": f"{verdict} (rank correlation {correlation:+.2f})."}
+    return {
+        "buckets": buckets,
+        "correlation": correlation,
+        "verdict": f"{verdict} (rank correlation {correlation:+.2f}).",
+    }

@@ -15,7 +15,9 @@ from moe_ft.model.runner import Runner
 
 
 def kl_to_checkpoint(reference: Any, folder: PathLike, examples: Sequence[Example]) -> float:
-    return compare(Runner(reference), Runner(load_model(folder, experts_on_disk=True)), examples, "Comparing").mean("kl")
+    return compare(Runner(reference), Runner(load_model(folder, experts_on_disk=True)), examples, "Comparing").mean(
+        "kl"
+    )
 
 
 def suite_sample(encoder: Encoder, tokens: int) -> list[Example]:

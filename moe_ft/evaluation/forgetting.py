@@ -51,7 +51,9 @@ def learning_figures(comparison: Comparison) -> dict[str, Any]:
 def forgetting_figures(comparison: Comparison, base: Runner) -> dict[str, Any]:
     names = {"kl": "kl", "top1_agreement": "agrees", "routing_overlap": "overlap"}
     figures = _ratios({name: comparison.per_example(source) for name, source in names.items()}, comparison.counts)
-    probe = take_tokens((Example.of(example.ids[-_FLOOR_TOKENS:]) for example in comparison.examples), _FLOOR_TOKENS // 2)
+    probe = take_tokens(
+        (Example.of(example.ids[-_FLOOR_TOKENS:]) for example in comparison.examples), _FLOOR_TOKENS // 2
+    )
     return _losses(comparison) | figures | {"kl_noise_floor": rounding_floor(base, probe)}
 
 

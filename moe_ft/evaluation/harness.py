@@ -84,7 +84,13 @@ class Harness:
         limit = min(2 * max(map(len, references)), _SAMPLE_ANSWER_TOKENS.get(tuned.device.type, 40))
         before, after = (generate_answers(runner, self.encoder, prompts, limit) for runner in (base, tuned))
         rows = [
-            {"domain": name, "prompt": self._text(prompt), "reference": self._text(reference), "before": old.text, "after": new.text}
+            {
+                "domain": name,
+                "prompt": self._text(prompt),
+                "reference": self._text(reference),
+                "before": old.text,
+                "after": new.text,
+            }
             for (name, _), prompt, reference, old, new in zip(chosen, prompts, references, before, after, strict=True)
         ]
         return {"limit": limit, "before": habits(before), "after": habits(after), "rows": rows}
@@ -103,7 +109,9 @@ class Harness:
 
 def _routing(comparison: Comparison) -> dict[str, Any]:
     totals, tokens = comparison.routing, sum(map(len, comparison.examples))
-    figures: dict[str, Any] = {stage: hit_rates(totals[f"usage_{stage}"]) for stage in ("before", "after") if f"usage_{stage}" in totals}
+    figures: dict[str, Any] = {
+        stage: hit_rates(totals[f"usage_{stage}"]) for stage in ("before", "after") if f"usage_{stage}" in totals
+    }
     if "kept" in totals:
         figures["drift"] = (1 - totals["kept"] / tokens).tolist()
         if totals["usage_after"].shape != totals["usage_before"].shape:

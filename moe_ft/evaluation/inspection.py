@@ -37,8 +37,13 @@ def inspect_routing(runner: Runner, domains: Mapping[str, Sequence[Example]]) ->
                     slots[row] += torch.stack([kept.sum(), (weights != 0).sum()]).cpu()
 
         with watch_routing(layers) as latest:
-            comparisons[name] = compare(runner, runner, examples, f"Profiling {name}", lambda batch: tally(latest, batch.uses))  # noqa: B023
-        drops[name] = {str(factor): float(1 - kept / offered) for factor, (kept, offered) in zip(CAPACITY_FACTORS, slots, strict=True)}
+            comparisons[name] = compare(
+                runner, runner, examples, f"Profiling {name}", lambda batch: tally(latest, batch.uses)
+            )  # noqa: B023
+        drops[name] = {
+            str(factor): float(1 - kept / offered)
+            for factor, (kept, offered) in zip(CAPACITY_FACTORS, slots, strict=True)
+        }
     counts = {name: comparison.routing["usage_after"] for name, comparison in comparisons.items()}
     everywhere_idle = torch.stack([idle(own) for own in counts.values()]).all(0)
     return {
@@ -58,7 +63,10 @@ def inspect_routing(runner: Runner, domains: Mapping[str, Sequence[Example]]) ->
         },
         "dead_experts": [[indices[place], expert] for place, expert in everywhere_idle.nonzero().tolist()],
         "overlap": {
-            name: {other: float(torch.minimum(shares(own), shares(theirs)).sum(1).mean()) for other, theirs in counts.items()}
+            name: {
+                other: float(torch.minimum(shares(own), shares(theirs)).sum(1).mean())
+                for other, theirs in counts.items()
+            }
             for name, own in counts.items()
         },
         "co_activation": _pairs(indices, together),
@@ -69,10 +77,17 @@ def inspect_routing(runner: Runner, domains: Mapping[str, Sequence[Example]]) ->
 def _relied_on(indices: list[int], own: Tensor, others: list[Tensor]) -> list[dict[str, Any]]:
     """The experts whose share most exceeds their share in the other domains, or an even share if there are none."""
     mine = shares(own)
-    elsewhere = torch.stack([shares(other) for other in others]).mean(0) if others else torch.full_like(mine, 1 / own.shape[1])
+    elsewhere = (
+        torch.stack([shares(other) for other in others]).mean(0) if others else torch.full_like(mine, 1 / own.shape[1])
+    )
     top = (mine - elsewhere).flatten().topk(min(_LISTED, mine.numel())).indices
     return [
-        {"layer": indices[place], "expert": expert, "share": float(mine[place, expert]), "elsewhere": float(elsewhere[place, expert])}
+        {
+            "layer": indices[place],
+            "expert": expert,
+            "share": float(mine[place, expert]),
+            "elsewhere": float(elsewhere[place, expert]),
+        }
         for place, expert in (divmod(flat, own.shape[1]) for flat in top.tolist())
     ]
 
@@ -82,5 +97,9 @@ def _pairs(indices: list[int], together: Tensor) -> list[dict[str, Any]]:
     alone = together.diagonal(dim1=1, dim2=2)
     jaccard = (together / (alone[:, :, None] + alone[:, None, :] - together).clamp(min=1)).triu(1)
     top = jaccard.flatten().topk(min(_LISTED, int((jaccard > 0).sum())))
-    places = zip(*(axis.tolist() for axis in torch.unravel_index(top.indices, jaccard.shape)), top.values.tolist(), strict=True)
-    return [{"layer": indices[place], "experts": [first, second], "share": share} for place, first, second, share in places]
+    places = zip(
+        *(axis.tolist() for axis in torch.unravel_index(top.indices, jaccard.shape)), top.values.tolist(), strict=True
+    )
+    return [
+        {"layer": indices[place], "experts": [first, second], "share": share} for place, first, second, share in places
+    ]

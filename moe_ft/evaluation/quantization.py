@@ -18,7 +18,9 @@ def quantization_effect(original: Runner, quantized: Runner, examples: Sequence[
     """An expert is hurt by its weights' relative error, in proportion to how often it is picked."""
     comparison = compare(original, quantized, examples, "Measuring quantisation")
     layers = find_layers(quantized.model)
-    errors = torch.tensor([[getattr(layer.experts, name).errors for name in layer.expert_tensors[:2]] for layer in layers]).mean(1)
+    errors = torch.tensor(
+        [[getattr(layer.experts, name).errors for name in layer.expert_tensors[:2]] for layer in layers]
+    ).mean(1)
     used = shares(comparison.routing["usage_before"])
     worst = (errors * used).flatten().topk(min(_LISTED, errors.numel())).indices.tolist()
     return {
@@ -27,7 +29,12 @@ def quantization_effect(original: Runner, quantized: Runner, examples: Sequence[
         "top1_agreement": comparison.mean("agrees"),
         "routing_overlap": comparison.mean("overlap"),
         "worst_experts": [
-            {"layer": layers[place].index, "expert": expert, "error": float(errors[place, expert]), "share": float(used[place, expert])}
+            {
+                "layer": layers[place].index,
+                "expert": expert,
+                "error": float(errors[place, expert]),
+                "share": float(used[place, expert]),
+            }
             for place, expert in (divmod(flat, errors.shape[1]) for flat in worst)
         ],
     }

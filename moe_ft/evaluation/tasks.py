@@ -30,7 +30,9 @@ class Tasks:
 
         with runner.inference():
             model = HFLM(pretrained=runner.model, tokenizer=tokenizer, batch_size=8)
-            output = simple_evaluate(model, tasks=self.names, limit=self.limit, task_manager=self.manager, bootstrap_iters=0)
+            output = simple_evaluate(
+                model, tasks=self.names, limit=self.limit, task_manager=self.manager, bootstrap_iters=0
+            )
         return {
             f"{task}: {key.removesuffix(',none')}": float(value)
             for task, results in (output or {}).get("results", {}).items()

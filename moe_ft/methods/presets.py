@@ -69,7 +69,9 @@ def select_experts(overlay: Overlay, experts: ExpertChoice, layers: LayerSpec = 
 def _drop_redundant_lora(overlay: Overlay) -> None:
     """An expert that trains in full needs no low-rank update."""
     config = overlay.config
-    kept = {i: [e for e in ids if e not in config.selected_experts.get(i, ())] for i, ids in config.lora_experts.items()}
+    kept = {
+        i: [e for e in ids if e not in config.selected_experts.get(i, ())] for i, ids in config.lora_experts.items()
+    }
     config.lora_experts = {index: ids for index, ids in kept.items() if ids}
 
 
@@ -125,7 +127,9 @@ def train_layers(overlay: Overlay, layers: LayerSpec, whole_model: bool = False)
             for name, tensor in overlay.base.named_parameters()
             if name not in excluded
             and tensor.is_floating_point()
-            and (name.startswith(chosen) or (whole_model and name.startswith(text_parts) and not name.startswith(inside)))
+            and (
+                name.startswith(chosen) or (whole_model and name.startswith(text_parts) and not name.startswith(inside))
+            )
         ),
     )
     select_experts(overlay, _every_expert(overlay), layers)
@@ -133,7 +137,9 @@ def train_layers(overlay: Overlay, layers: LayerSpec, whole_model: bool = False)
 
 def train_shared_experts(overlay: Overlay, layers: LayerSpec) -> None:
     chosen = choose_layers(overlay.base, layers)
-    names = [name for name, role in linear_roles(overlay.base, [layer.index for layer in chosen]).items() if role == "shared"]
+    names = [
+        name for name, role in linear_roles(overlay.base, [layer.index for layer in chosen]).items() if role == "shared"
+    ]
     if not names:
         raise UserError("This model has no shared experts. `moe-ft reshape share` adds one.")
     add_copies(overlay, names)

@@ -23,6 +23,7 @@ from moe_ft.routing.usage import per_expert
 STEPS = ("rows", "imitate", "task")
 SAMPLE_TOKENS = 2048
 DORMANT_BELOW = 0.05  # share of held-out new tokens that a layer's rows must win
+_STRICTNESS = (1.0, 0.3, 0.05)  # tried in turn, until some layer is not dormant
 _IMITATION_STEPS, _IMITATION_ROWS, _IMITATION_RATE = 16, 256, 0.01
 _TASK_STEPS, _TASK_RATE = 4, 3e-4
 
@@ -39,7 +40,9 @@ def connect(model: OverlayModel, layers: Sequence[MoELayer], live: bool = True) 
 class WarmUp:
     """Each step returns its own figures. `replay` holds the routers' inputs on replay, where there is retention."""
 
-    def __init__(self, model: OverlayModel, examples: Sequence[Example], replay: dict[int, RouterInputs], tokens: int) -> None:
+    def __init__(
+        self, model: OverlayModel, examples: Sequence[Example], replay: dict[int, RouterInputs], tokens: int
+    ) -> None:
         self.model, self.overlay, self.replay = model, model.overlay, replay
         self.examples, self.device = examples, device_of(model)
         self.runner = Runner(model)
@@ -101,7 +104,12 @@ class WarmUp:
     def rows(self) -> dict[str, float]:
         """Fit the rows on most tokens, and judge them on the rest."""
         layers = self.overlay.layers
-        rates = ranks.join_shares([self._fit_layer(layer) for layer in track(ranks.my_share(layers), "Warm-up: router rows", "layer")])
+        for strictness in _STRICTNESS:
+            mine = track(ranks.my_share(layers), "Warm-up: router rows", "layer")
+            rates = ranks.join_shares([self._fit_layer(layer, strictness) for layer in mine])
+            if any(rates):
+                break
+            say("No router row can win the new data and stay silent on replay, so silence counts for less.")
         for place, layer in enumerate(layers):
             self._share(layer, place, [layer.router_weight_name])
         self.active = [layer for layer, rate in zip(layers, rates, strict=True) if rate]
@@ -116,7 +124,7 @@ class WarmUp:
         tried = self.active[len(self.active) // (2 * layers) :: max(len(self.active) // layers, 1)]
         return sum((self._fit_layer(layer) or (0.0, 0.0))[0] for layer in tried) / len(tried)
 
-    def _fit_layer(self, layer: MoELayer) -> tuple[float, float] | None:
+    def _fit_layer(self, layer: MoELayer, strictness: float = 1.0) -> tuple[float, float] | None:
         def split(tokens: RouterInputs) -> tuple[RouterInputs, RouterInputs]:
             # Runs of tokens, so that held-out ones mostly come from other sentences.
             held = torch.arange(len(tokens.best)) // 16 % 10 == 9
@@ -126,7 +134,7 @@ class WarmUp:
         replay, replay_held = split(self.replay[layer.index]) if self.replay else (None, None)
         rates = None
         if layer in self.active:
-            rows = fit_rows(new, replay, self.device)
+            rows = fit_rows(new, replay, self.device, strictness=strictness)
             rates = firing_rate(rows, new_held), firing_rate(rows, replay_held) if replay_held else 0.0
         if rates is None or rates[0] < DORMANT_BELOW:
             rows, rates = fit_rows(new, replay, self.device, dormant=True), None
@@ -152,13 +160,17 @@ class WarmUp:
             parts = [part for theirs in ranks.from_all(lessons.pop(layer.index)) for part in theirs]
             if place % ranks.world_size() == ranks.rank():
                 mine[layer] = [torch.cat(column).to(self.device) for column in zip(*parts, strict=True)]
-        errors = ranks.join_shares([self._imitate_layer(layer, *mine[layer]) for layer in track(list(mine), "Warm-up: imitation", "layer")])
+        errors = ranks.join_shares(
+            [self._imitate_layer(layer, *mine[layer]) for layer in track(list(mine), "Warm-up: imitation", "layer")]
+        )
         for place, layer in enumerate(self.active):
             self._share(layer, place, layer.expert_names)
         before, after = torch.tensor(errors or [(0.0, 0.0)]).mean(0).tolist()
         return {"error_before": before, "error_after": after}
 
-    def _imitate_layer(self, layer: MoELayer, hidden: Tensor, picks: Tensor, weights: Tensor, missing: Tensor) -> tuple[float, float]:
+    def _imitate_layer(
+        self, layer: MoELayer, hidden: Tensor, picks: Tensor, weights: Tensor, missing: Tensor
+    ) -> tuple[float, float]:
         """The error relative to the missing output, before and after."""
         if not len(hidden):
             return 0.0, 0.0
@@ -223,9 +235,13 @@ class WarmUp:
             if step in steps:
                 figures[step] = getattr(self, step)()
             if figures.get(step):
-                say(f"Warm-up, {step}: " + ", ".join(f"{k.replace('_', ' ')} {v:.3g}" for k, v in figures[step].items()))
+                say(
+                    f"Warm-up, {step}: " + ", ".join(f"{k.replace('_', ' ')} {v:.3g}" for k, v in figures[step].items())
+                )
         if not self.active:
-            say("No layer can tell the new data from ordinary text, so the new experts stay dormant. Try --method lora.")
+            say(
+                "No layer can tell the new data from ordinary text, so the new experts stay dormant. Try --method lora."
+            )
         self.overlay.config.warmed_up = True
         return figures
 
@@ -242,4 +258,8 @@ def _force_new_experts(layer: MoELayer, _: Any, args: tuple[Tensor, ...]) -> tup
     hidden, picks, weights = args
     missed = (picks < layer.num_experts).all(1, keepdim=True)
     weakest = torch.zeros_like(picks, dtype=torch.bool).scatter_(1, weights.argmin(1, keepdim=True), True)
-    return hidden, torch.where(missed & weakest, layer.num_experts + picks % (layer.width - layer.num_experts), picks), weights
+    return (
+        hidden,
+        torch.where(missed & weakest, layer.num_experts + picks % (layer.width - layer.num_experts), picks),
+        weights,
+    )

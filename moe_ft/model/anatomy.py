@@ -104,7 +104,9 @@ def _refusal(model: Any) -> str:
     if model.get_output_embeddings() is None or model.config.is_encoder_decoder:
         return f"This {kind} model is not a causal language model. Load it with AutoModelForCausalLM."
     if any(re.search("expert|router", name) for name, _ in model.named_modules()):
-        return f"moe_ft cannot wrap this {kind} model: its MoE layers do not use transformers' shared experts interface."
+        return (
+            f"moe_ft cannot wrap this {kind} model: its MoE layers do not use transformers' shared experts interface."
+        )
     return f"This {kind} model is dense, not a Mixture-of-Experts model. `moe-ft reshape upcycle` can make it one."
 
 

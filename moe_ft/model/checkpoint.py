@@ -70,7 +70,9 @@ class Checkpoint:
         self.folder = Path(source)
         if not self.folder.is_dir():
             wanted = ["model*.safetensors", "*.json", "*.jinja", "*.txt", "*.model", "*.py", "README.md", "LICENSE*"]
-            self.folder = Path(snapshot_download(self.source, revision=self.revision or revision, allow_patterns=wanted))
+            self.folder = Path(
+                snapshot_download(self.source, revision=self.revision or revision, allow_patterns=wanted)
+            )
         self.files = self._list_files()
         self.groups: dict[str, Group] = {}  # by name in memory
         self.extra_keys: list[str] = []  # on disk but not loaded, such as multi-token-prediction heads

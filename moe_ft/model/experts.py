@@ -121,7 +121,12 @@ class _Experts(torch.autograd.Function):
                     up.accumulate(up_totals, tile, hidden.index_select(0, tile.tokens), grad_pre, grad_code)
                 if wants_hidden:
                     tile.combine(grad_hidden, grad_rows)
-        return grad_hidden, grad_weights[:-1].view_as(weights).to(weights.dtype) if wants_weights else None, None, *totals
+        return (
+            grad_hidden,
+            grad_weights[:-1].view_as(weights).to(weights.dtype) if wants_weights else None,
+            None,
+            *totals,
+        )
 
 
 def run_experts(

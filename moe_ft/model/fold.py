@@ -40,7 +40,9 @@ def fold(overlay: Overlay, name: str, tensor: Tensor) -> Tensor:
         if selected is not None:
             result[config.selected_experts[layer.index]] = selected.to(tensor.dtype)
     if growth and name in growth.axes:
-        result = growth.grow(name, result, result.new_zeros(config.new_experts, *result.shape[1:]) if new is None else new)
+        result = growth.grow(
+            name, result, result.new_zeros(config.new_experts, *result.shape[1:]) if new is None else new
+        )
     return result
 
 

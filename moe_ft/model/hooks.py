@@ -88,7 +88,9 @@ class OverlayHooks:
         for name, source in names.items():
             holders = (decoder for prefix, decoder in decoders if name.startswith(f"{prefix}."))
             scopes.setdefault(next(holders, owner_of(self.base, name)[0]), {})[name] = source
-        self._base_counts = {name: getattr(*owner_of(self.base, name)) for name in overlay.growth.counts} if overlay.growth else {}
+        self._base_counts = (
+            {name: getattr(*owner_of(self.base, name)) for name in overlay.growth.counts} if overlay.growth else {}
+        )
         return scopes
 
     def _enter(self, names: dict[str, str], scope: Any, _: Any) -> None:
@@ -201,5 +203,9 @@ class OverlayHooks:
 
     def run_bank(self, piece: str, layer: MoELayer, hidden: Tensor, index: Tensor, weights: Tensor) -> Tensor:
         tensors = [in_use(self.overlay.get(piece, name)) for name in layer.expert_names]
-        members = self.overlay.config.selected_experts[layer.index] if piece == "selected" else range(layer.num_experts, layer.width)
+        members = (
+            self.overlay.config.selected_experts[layer.index]
+            if piece == "selected"
+            else range(layer.num_experts, layer.width)
+        )
         return run_experts(layer, tensors, hidden, index, weights, members=members)

@@ -14,10 +14,10 @@ from moe_ft.model.checkpoint import Checkpoint
 from moe_ft.model.experts import use_fast_experts
 from moe_ft.model.fold import unfilled_model
 from moe_ft.model.hardware import default_device, default_dtype
-from moe_ft.model.stacks import quantize as quantize_stack
-from moe_ft.model.stacks import DiskStack
 from moe_ft.model.overlay_config import OverlayConfig, absolute_source
 from moe_ft.model.overlay_model import OverlayModel
+from moe_ft.model.stacks import DiskStack
+from moe_ft.model.stacks import quantize as quantize_stack
 from moe_ft.progress import track
 
 
@@ -92,7 +92,9 @@ def _load_sharded(checkpoint: Checkpoint, dtype: torch.dtype, fsdp_size: int, ep
     return AutoModelForCausalLM.from_pretrained(checkpoint.folder, dtype=dtype, distributed_config=sharding)
 
 
-def _load_streaming(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device, quantize: str | None, on_disk: bool) -> Any:
+def _load_streaming(
+    checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device, quantize: str | None, on_disk: bool
+) -> Any:
     model = unfilled_model(checkpoint.config, dtype)
     stacks = {name for layer in (find_layers(model) if has_experts(model) else ()) for name in layer.expert_names[:2]}
     read_cached = lru_cache(maxsize=2)(checkpoint.read)
@@ -108,7 +110,9 @@ def _load_streaming(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.de
         if value is None:
             value = checkpoint.read(name)
         if value.shape != empty.shape:
-            raise UserError(f"{name} in {checkpoint.source} is {tuple(value.shape)}; its config says {tuple(empty.shape)}.")
+            raise UserError(
+                f"{name} in {checkpoint.source} is {tuple(value.shape)}; its config says {tuple(empty.shape)}."
+            )
         if name in stacks and quantize:
             value = quantize_stack(value.to(device), quantize, owner.is_transposed)
         if isinstance(value, nn.Module):

@@ -64,7 +64,9 @@ class Overlay(nn.Module):
             if key not in earlier or earlier[key].shape != tuple(shape):
                 stored = getattr(*owner_of(self.base, name))
                 device = self._device or stored.device
-                value = torch.empty(shape, device=device) if weightless else start().to(device, torch.float32, copy=True)
+                value = (
+                    torch.empty(shape, device=device) if weightless else start().to(device, torch.float32, copy=True)
+                )
                 earlier[key] = nn.Parameter(self._placed(piece, name, value.contiguous()), requires_grad=trains)
             self._parameters[key] = earlier[key]
 
@@ -103,7 +105,9 @@ class Overlay(nn.Module):
             if adapted := config.lora_experts.get(layer.index):
                 for name in layer.expert_names[:2]:
                     shape = self._shape(name)
-                    yield from self._low_rank(name, (len(adapted),), *shape[1:][:: -1 if layer.experts.is_transposed else 1])
+                    yield from self._low_rank(
+                        name, (len(adapted),), *shape[1:][:: -1 if layer.experts.is_transposed else 1]
+                    )
             if selected := config.selected_experts.get(layer.index):
                 for name in layer.expert_names:
                     shape = (len(selected), *self._shape(name)[1:])

@@ -6,9 +6,9 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
-from torch import Tensor
 from peft import LoraConfig, PeftModelForCausalLM
 from peft.utils.constants import DUMMY_TARGET_MODULES
+from torch import Tensor
 
 from moe_ft.errors import UserError
 from moe_ft.files import PathLike
@@ -17,8 +17,8 @@ from moe_ft.model.fold import merged_model
 from moe_ft.model.hooks import OverlayHooks
 from moe_ft.model.overlay import Overlay
 from moe_ft.model.overlay_config import OverlayConfig, absolute_source
-from moe_ft.model.stacks import StoredStack, weight_sample
 from moe_ft.model.ranks import whole
+from moe_ft.model.stacks import StoredStack, weight_sample
 
 
 def fingerprint(base: Any) -> str:

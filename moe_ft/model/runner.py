@@ -109,7 +109,9 @@ class Runner:
             return (args[0][:1, :1],)
 
         if labelled_only and batch.groups:
-            batch.needed = torch.zeros_like(batch.uses, dtype=torch.bool).index_fill_(0, batch.predictors, True)[:, None]
+            batch.needed = torch.zeros_like(batch.uses, dtype=torch.bool).index_fill_(0, batch.predictors, True)[
+                :, None
+            ]
         vars(self.model)["moe_ft_current_batch"] = batch
         try:
             with self.model.get_output_embeddings().register_forward_pre_hook(intercept):
@@ -144,7 +146,9 @@ class Runner:
             return output
 
         with self.model.get_output_embeddings().register_forward_hook(known):
-            logits = self.model(input_ids=torch.ones(1, 2, dtype=torch.long, device=self.device), use_cache=False).logits
+            logits = self.model(
+                input_ids=torch.ones(1, 2, dtype=torch.long, device=self.device), use_cache=False
+            ).logits
         seen, fed = logits[0, 0, :4].double().cpu(), torch.tensor(_PROBE_LOGITS).double()
         cap = float(seen[3]) if seen[3] / fed[3] < 0.5 * seen[0] / fed[0] else None
         scale = float((seen[0] if cap is None else cap * torch.atanh(seen[0] / cap)) / fed[0])

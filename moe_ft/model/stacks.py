@@ -28,7 +28,9 @@ def _expand_int8(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
 def _expand_nf4(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
     _bitsandbytes()
     shape = (scales.numel(), NF4_BLOCK)
-    return torch.ops.bitsandbytes.dequantize_4bit(codes.reshape(-1, 1), scales.flatten(), NF4_BLOCK, "nf4", shape, dtype)
+    return torch.ops.bitsandbytes.dequantize_4bit(
+        codes.reshape(-1, 1), scales.flatten(), NF4_BLOCK, "nf4", shape, dtype
+    )
 
 
 def expand_fp8(codes: Tensor, scales: Tensor, dtype: torch.dtype, block: tuple[int, int]) -> Tensor:

@@ -74,7 +74,9 @@ def write_checkpoint(
             shutil.copyfile(file, folder / file.name)
 
 
-def _disk_tensors(source: Checkpoint, edits: Edits, target: Any, dropped: Collection[str]) -> Iterator[tuple[str, Tensor]]:
+def _disk_tensors(
+    source: Checkpoint, edits: Edits, target: Any, dropped: Collection[str]
+) -> Iterator[tuple[str, Tensor]]:
     groups = list({id(group): group for group in source.groups.values()}.values())
     for group in track(groups, "Writing", "tensor"):
         if any(name in dropped for name in group.names):

@@ -20,7 +20,10 @@ _PUBLIC_SETTINGS = (
     "balance", "learning_rate", "per_device_train_batch_size", "gradient_accumulation_steps", "num_train_epochs", "seed",
 )  # fmt: skip
 _LOADERS = {
-    "merged": ["model = AutoModelForCausalLM.from_pretrained({name!r})", "tokenizer = AutoTokenizer.from_pretrained({name!r})"],
+    "merged": [
+        "model = AutoModelForCausalLM.from_pretrained({name!r})",
+        "tokenizer = AutoTokenizer.from_pretrained({name!r})",
+    ],
     "peft": [
         "from peft import PeftModel",
         "model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained({base!r}), {name!r})",
@@ -63,7 +66,9 @@ def write_card(run: Path, folder: Path, format: str, base_folder: Path | None, r
     config = OverlayConfig.read(run)
     report = read_json(run / "report.json") if (run / "report.json").exists() else {}
     settings = yaml.safe_load((run / "run.yaml").read_text(encoding="utf-8")) if (run / "run.yaml").exists() else {}
-    inherited = (metadata_load(base_folder / "README.md") if base_folder and (base_folder / "README.md").exists() else None) or {}
+    inherited = (
+        metadata_load(base_folder / "README.md") if base_folder and (base_folder / "README.md").exists() else None
+    ) or {}
     base = public_base_id(config)
     name = repo_id or "."
     metadata = ModelCardData(
@@ -76,7 +81,11 @@ def write_card(run: Path, folder: Path, format: str, base_folder: Path | None, r
         eval_results=_results(report) or None,
         **{key: inherited.get(key) for key in ("license", "license_name", "license_link")},
     )
-    lines = [f"# {_escaped(metadata.model_name)}", "", f"{_escaped(base or 'A Mixture-of-Experts model')}, fine-tuned with moe_ft."]
+    lines = [
+        f"# {_escaped(metadata.model_name)}",
+        "",
+        f"{_escaped(base or 'A Mixture-of-Experts model')}, fine-tuned with moe_ft.",
+    ]
     if config.new_experts:
         lines.append(f"Each MoE layer has {config.new_experts} more experts than in the base.")
     lines += ["", "## Use", "", "```python", "from transformers import AutoModelForCausalLM, AutoTokenizer"]

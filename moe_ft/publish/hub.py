@@ -5,10 +5,11 @@ import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import TypeVar
 
-from huggingface_hub import HfApi, get_token, snapshot_download
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token, snapshot_download
 from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import validate_repo_id
 
@@ -30,9 +31,13 @@ def _request(what: str, call: Callable[[], T]) -> T:
         try:
             return call()
         except Exception as error:  # the client raises its transport's errors as well as its own
-            status = getattr(getattr(error, "response", None) or getattr(error.__cause__, "response", None), "status_code", 0)
+            status = getattr(
+                getattr(error, "response", None) or getattr(error.__cause__, "response", None), "status_code", 0
+            )
             if wait is None or not (status == 429 or status >= 500):
-                advice = " Log in with `hf auth login`, using a token that may write there." if status in (401, 403) else ""
+                advice = (
+                    " Log in with `hf auth login`, using a token that may write there." if status in (401, 403) else ""
+                )
                 raise UserError(f"{what}: {first_line(error)}{advice}") from error
             time.sleep(wait)
     raise AssertionError("unreachable")
@@ -81,9 +86,18 @@ def push(
             export(run, folder, format, base, trust_remote_code=trust_remote_code, repo_id=repo_id)
         failed = f"The upload failed; the run is safe, and `moe-ft push` can try again. {repo_id}"
         url = _request(failed, lambda: api.create_repo(repo_id, private=private, exist_ok=True))
-        message = f"Upload the {format} model"
-        _request(failed, lambda: api.upload_folder(repo_id=repo_id, folder_path=folder, commit_message=message, delete_patterns=_REPLACED))
+        _request(failed, lambda: _commit(api, repo_id, folder, f"Upload the {format} model"))
     return str(url)
+
+
+def _commit(api: HfApi, repo_id: str, folder: Path, message: str) -> None:
+    """Unlike `upload_folder`, which may spread a model over commits, this shows it whole or not at all."""
+    names = sorted(file.name for file in folder.iterdir())
+    outdated = [
+        name for name in api.list_repo_files(repo_id) if name not in names and any(fnmatch(name, p) for p in _REPLACED)
+    ]
+    operations: list[Any] = [CommitOperationAdd(name, folder / name) for name in names]
+    api.create_commit(repo_id, operations + [CommitOperationDelete(name) for name in outdated], commit_message=message)
 
 
 def fetch_overlay(source: PathLike) -> Path:

@@ -16,7 +16,9 @@ from moe_ft.publish.card import public_base_id
 def write_peft_adapter(overlay: Overlay, folder: Path) -> None:
     config = overlay.config
     if config.copies or config.selected_experts or config.new_experts or not config.lora_rank:
-        raise UserError("Only a run that trained LoRA alone, with frozen routers, fits PEFT's format. Use --format merged.")
+        raise UserError(
+            "Only a run that trained LoRA alone, with frozen routers, fits PEFT's format. Use --format merged."
+        )
     tensors, parameters = {}, []
     modules = [name.removesuffix(".weight") for name in config.lora_linears]
     for module in modules:
@@ -32,7 +34,11 @@ def write_peft_adapter(overlay: Overlay, folder: Path) -> None:
             tensors[f"{layer.experts_name}{path}.lora_A"] = a.flatten(0, 1)
             tensors[f"{layer.experts_name}{path}.lora_B"] = b.permute(1, 2, 0).flatten(1)
             parameters.append(name)
-    save_file({f"base_model.model.{key}.weight": t.contiguous() for key, t in tensors.items()}, folder / WEIGHTS_FILE, {"format": "pt"})
+    save_file(
+        {f"base_model.model.{key}.weight": t.contiguous() for key, t in tensors.items()},
+        folder / WEIGHTS_FILE,
+        {"format": "pt"},
+    )
     LoraConfig(
         r=config.lora_rank,
         lora_alpha=config.lora_alpha,

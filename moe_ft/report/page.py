@@ -25,7 +25,10 @@ def _curves(history: list[dict[str, Any]], *prefixes: str) -> dict[str, tuple[li
     keys = dict.fromkeys(key for entry in history for key in entry if key.startswith(prefixes))
     logged = {key: [entry for entry in history if key in entry] for key in keys}
     thinned = {key: entries[:: len(entries) // _MAX_CURVE_POINTS + 1] for key, entries in logged.items()}
-    return {key: ([entry["step"] for entry in entries], [entry[key] for entry in entries]) for key, entries in thinned.items()}
+    return {
+        key: ([entry["step"] for entry in entries], [entry[key] for entry in entries])
+        for key, entries in thinned.items()
+    }
 
 
 def _by_layer(layers: list[int], domains: dict[str, Any], key: str) -> dict[str, tuple[list[int], list[float]]]:
@@ -36,7 +39,9 @@ def write_report(report: dict[str, Any], folder: PathLike) -> None:
     """Also prints the main table and the verdict."""
     write_json(Path(folder, "report.json"), report, indent=None)
     history, inspection = report.get("history", []), report.get("inspection")
-    domains, layers = (inspection["domains"], inspection["layers"]) if inspection else (report["routing"], report["layers"])
+    domains, layers = (
+        (inspection["domains"], inspection["layers"]) if inspection else (report["routing"], report["layers"])
+    )
     sentences = verdict(report)
     page = _render(
         "report.html.jinja",

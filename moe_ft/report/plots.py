@@ -14,7 +14,13 @@ from PIL import Image
 
 HEAT_RANGE = 3  # doublings either side of an even share
 _HEAT_LEVELS = 33
-_STYLE: Any = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False, "font.size": 9, "legend.frameon": False}
+_STYLE: Any = {
+    "text.parse_math": False,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "font.size": 9,
+    "legend.frameon": False,
+}
 
 
 @contextmanager
@@ -77,10 +83,14 @@ def frontier_plot(panels: Mapping[str, tuple[str, Mapping[str, tuple[float, floa
         for axes, (title, (gain_name, points)) in zip(np.atleast_1d(all_axes), panels.items(), strict=True):
             for name, (forgetting, gain) in points.items():
                 place = names.index(name)
-                marks[name] = axes.scatter(max(forgetting, 1e-4), gain, s=55, c=f"C{place % 10}", marker="osD^vPX*"[place % 8])
+                marks[name] = axes.scatter(
+                    max(forgetting, 1e-4), gain, s=55, c=f"C{place % 10}", marker="osD^vPX*"[place % 8]
+                )
             moved = [max(forgetting, 1e-4) for forgetting, _ in points.values()]
             gains = [gain for _, gain in points.values()]
-            axes.set(title=title, xscale="log", xlabel="Forgetting (mean KL, nats a token)", ylabel=f"Gain ({gain_name})")
+            axes.set(
+                title=title, xscale="log", xlabel="Forgetting (mean KL, nats a token)", ylabel=f"Gain ({gain_name})"
+            )
             axes.set(xlim=(min(moved) / 4, max(moved) * 4), ylim=(min(0, *gains) * 1.15, max(*gains, 0.01) * 1.15))
             _log_axis(axes.xaxis)
             axes.grid(alpha=0.25)

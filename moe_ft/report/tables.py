@@ -37,7 +37,9 @@ def figure_rows(report: dict[str, Any], intervals: bool = False) -> Rows:
 
 
 def score_rows(report: dict[str, Any]) -> Rows:
-    rows = [[name, f"{score['before']:.4g}", f"{score['after']:.4g}"] for name, score in report.get("scores", {}).items()]
+    rows = [
+        [name, f"{score['before']:.4g}", f"{score['after']:.4g}"] for name, score in report.get("scores", {}).items()
+    ]
     return [["Score", "Before", "After"], *rows] if rows else []
 
 

@@ -32,7 +32,9 @@ def verdict(report: dict[str, Any]) -> list[str]:
         sentences.append(f"The model {'learned' if learned else 'did not measurably learn'} the new domain: {change}.")
     name, worst = max(report["original"].items(), key=lambda item: item[1]["kl"])
     excess = worst["kl"] - worst["kl_noise_floor"]
-    amount = "kept what it knew" if excess < SLIGHT_KL else "changed somewhat" if excess < HEAVY_KL else "forgot a good deal"
+    amount = (
+        "kept what it knew" if excess < SLIGHT_KL else "changed somewhat" if excess < HEAVY_KL else "forgot a good deal"
+    )
     sentences.append(
         f"It {amount}: {name} moved most, by {worst['kl']:.3g} nats of KL a token, and "
         f"{worst['top1_agreement']:.0%} of its next-token choices are the same."

@@ -15,10 +15,11 @@ from torch import Tensor
 
 from moe_ft.model.anatomy import owner_of
 from moe_ft.model.overlay import Overlay
-from moe_ft.routing.capture import CAPTURE_BYTES, Reservoir, real_tokens
+from moe_ft.routing.capture import CAPTURE_BYTES, Reservoir
 
 MAX_AXES = 512
-FLOOR = 0.3  # variance, relative to the mean, below which an axis is hardly damped
+UNSHIELDED_RATE = 0.25  # experts' down projections each have inputs of their own, so they learn slowly instead
+FLOOR = 0.05  # variance, relative to the mean, below which an axis is hardly damped
 
 
 @dataclass
@@ -44,7 +45,9 @@ class Damper:
 def capture_dampers(overlay: Overlay, expected_tokens: int) -> Iterator[dict[str, Damper]]:
     """Run the base model inside this block; the yielded dictionary, by weight name, is filled when it ends."""
     sites = {name: owner_of(overlay.base, name)[0] for name in overlay.config.lora_linears}
-    sites |= {layer.expert_names[0]: layer.experts for layer in overlay.layers if layer.index in overlay.config.lora_experts}
+    sites |= {
+        layer.expert_names[0]: layer.experts for layer in overlay.layers if layer.index in overlay.config.lora_experts
+    }
     widths = sum(overlay.get("lora_a", name).shape[-1] for name in sites)
     stores: dict[str, Reservoir] = {}
     sources: dict[str, str] = {}  # maps that read one tensor, such as query, key and value, share a damper
@@ -53,10 +56,11 @@ def capture_dampers(overlay: Overlay, expected_tokens: int) -> Iterator[dict[str
     def record(name: str, _: Any, args: tuple[Tensor, ...]) -> None:
         source = sources.setdefault(name, previous[1] if args[0] is previous[0] else name)
         previous[:] = args[0], source
-        rows, real = args[0].flatten(0, -2), real_tokens(overlay.base)
+        rows, uses = args[0].flatten(0, -2), overlay.base.moe_ft_current_batch.uses
         if source == name:
             store = stores.setdefault(name, Reservoir(CAPTURE_BYTES // (2 * widths), expected_tokens))
-            store.add((rows[real] if len(rows) == len(real) else rows).bfloat16())
+            # A shared prefix counts once for each example: an update that reads it would change every conversation.
+            store.add(((rows * uses[:, None].sqrt())[uses > 0] if len(rows) == len(uses) else rows).bfloat16())
 
     dampers: dict[str, Damper] = {}
     with ExitStack() as stack:

@@ -69,7 +69,9 @@ def plugins_held_out(model: OverlayModel, layers: Sequence[MoELayer]) -> Iterato
     """The base model's function, from routers that have columns for the new experts."""
     with model.hooks.switched("grown"), ExitStack() as stack:
         for layer in layers:
-            tap_router(stack, layer, partial(lambda layer, _, z: z.index_fill(1, new_columns(layer), DORMANT_BIAS), layer))
+            tap_router(
+                stack, layer, partial(lambda layer, _, z: z.index_fill(1, new_columns(layer), DORMANT_BIAS), layer)
+            )
         yield
 
 

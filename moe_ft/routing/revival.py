@@ -42,7 +42,11 @@ def revive(
     wrapped = overlay_model_of(model)
     for name in layer.expert_names if with_weights else ():
         stack = wrapped.overlay.get("selected", name) if wrapped else live_tensor(model, name)
-        source = ranks.whole(stack)[trained.index(donor)] if donor in trained or not wrapped else wrapped.overlay.base_tensor(name)[donor]
+        source = (
+            ranks.whole(stack)[trained.index(donor)]
+            if donor in trained or not wrapped
+            else wrapped.overlay.base_tensor(name)[donor]
+        )
         _overwrite(optimizer, stack, trained.index(expert), source)
     return True
 

@@ -15,7 +15,6 @@ from moe_ft.model import ranks
 from moe_ft.model.anatomy import MoELayer, find_layers
 from moe_ft.model.runner import Runner
 
-
 DEAD_BELOW = 0.01
 
 

@@ -27,7 +27,9 @@ class MoETrainingArguments(TrainerOptions, TrainingArguments):
     def __post_init__(self) -> None:
         self.checkpointing_is_automatic = self.activation_checkpointing is None and self.gradient_checkpointing is None
         require_positive(self, "learning_rate", "per_device_train_batch_size", "gradient_accumulation_steps")
-        require_positive(self, "token_budget", "replay_tokens", "max_forgetting", "forgetting_steps", "num_train_epochs")
+        require_positive(
+            self, "token_budget", "replay_tokens", "max_forgetting", "forgetting_steps", "num_train_epochs"
+        )
         if self.max_forgetting and (self.replay == "none" or not self.anchor_weight):
             raise UserError("--max_forgetting steers the anchor, so it needs replay and an --anchor_weight above 0.")
         self.template_date = self.template_date or datetime.date.today().isoformat()
@@ -42,5 +44,7 @@ class MoETrainingArguments(TrainerOptions, TrainingArguments):
 
 
 def encoder_for(tokenizer: Any, settings: DataSettings) -> Encoder:
-    columns = Columns(settings.text_column, settings.prompt_column, settings.completion_column, settings.messages_column)
+    columns = Columns(
+        settings.text_column, settings.prompt_column, settings.completion_column, settings.messages_column
+    )
     return Encoder(tokenizer, settings.max_length, columns, settings.template_date)

@@ -25,7 +25,11 @@ class GlobalBatches:
         return self.count // self.size if self.drop_last else -(-self.count // self.size)
 
     def __iter__(self) -> Iterator[list[int]]:
-        order = np.arange(self.count) if self.seed is None else np.random.default_rng([self.seed, self.epoch]).permutation(self.count)
+        order = (
+            np.arange(self.count)
+            if self.seed is None
+            else np.random.default_rng([self.seed, self.epoch]).permutation(self.count)
+        )
         for number in range(len(self)):
             yield ranks.my_share(order[number * self.size : (number + 1) * self.size].tolist())
 

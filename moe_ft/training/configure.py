@@ -50,7 +50,10 @@ def _listed_experts(overlay: Overlay, entries: list[str]) -> presets.ExpertChoic
     for entry in entries:
         layer, _, ids = entry.rpartition(":")
         try:
-            indices, experts = [int(layer)] if layer else [other.index for other in overlay.layers], list(map(int, ids.split(",")))
+            indices, experts = (
+                [int(layer)] if layer else [other.index for other in overlay.layers],
+                list(map(int, ids.split(","))),
+            )
         except ValueError as error:
             raise UserError(f"--experts takes LAYER:ID,ID or ID,ID, such as 3:0,5; not {entry}.") from error
         for index in indices:

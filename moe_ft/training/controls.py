@@ -36,7 +36,9 @@ def routing_callbacks(args: MoETrainingArguments, data: Examples, model: Any) ->
         schedule = args.router_unfreeze_at, args.router_freeze_at, args.router_layers, args.router_learning_rate
         chosen.append(callbacks.RouterScheduleCallback(*schedule))
     if args.forgetting_steps or args.stop_at_forgetting:
-        chosen.append(callbacks.ForgettingCallback(steps=args.forgetting_steps or 50, stop_above=args.stop_at_forgetting))
+        chosen.append(
+            callbacks.ForgettingCallback(steps=args.forgetting_steps or 50, stop_above=args.stop_at_forgetting)
+        )
     if getattr(getattr(model.config, "distributed_config", None), "ep_size", 1) > 1:
         chosen.append(callbacks.ExpertTrafficCallback())
     return chosen
@@ -51,7 +53,9 @@ def retention_callbacks(
         anchor = callbacks.AnchorCallback(memory.anchor, args.anchor_weight, max(anchored / steps, 1))
         chosen.append(anchor)
         if args.max_forgetting:
-            chosen.append(callbacks.ForgettingBudgetCallback(args.max_forgetting, anchor, memory.held_out, _probe(data)))
+            chosen.append(
+                callbacks.ForgettingBudgetCallback(args.max_forgetting, anchor, memory.held_out, _probe(data))
+            )
     if model.overlay.config.new_experts:
         chosen.append(callbacks.SilenceCallback(memory.router_inputs))
     if model.overlay.config.lora_rank and args.shield:

@@ -12,16 +12,16 @@ from moe_ft.errors import UserError
 from moe_ft.evaluation.forgetting import measured_part, original_domains
 from moe_ft.evaluation.harness import NEW_DOMAIN, Harness
 from moe_ft.evaluation.inspection import inspect_routing
-from moe_ft.example import take_tokens
 from moe_ft.evaluation.metric import load_metric
 from moe_ft.evaluation.quantization import quantization_effect
 from moe_ft.evaluation.tasks import Tasks
+from moe_ft.example import take_tokens
 from moe_ft.files import read_json
-from moe_ft.model.anatomy import device_of, dtype_of, has_experts
 from moe_ft.model import ranks
+from moe_ft.model.anatomy import device_of, dtype_of, has_experts
+from moe_ft.model.checkpoint import Checkpoint
 from moe_ft.model.experts import use_fast_experts
 from moe_ft.model.hardware import default_device
-from moe_ft.model.checkpoint import Checkpoint
 from moe_ft.model.loading import base_checkpoint, load_model, load_tokenizer, load_trained
 from moe_ft.model.overlay_config import CONFIG_FILE, OverlayConfig, is_overlay
 from moe_ft.model.runner import Runner
@@ -34,7 +34,9 @@ from moe_ft.training.settings import DataSettings, EvalSettings, LoadSettings, r
 _QUANTIZATION_TOKENS = 2048
 
 
-def make_harness(settings: EvalSettings, encoder: Encoder, new: Examples | None, earlier: dict[str, dict[str, Examples]]) -> Harness:
+def make_harness(
+    settings: EvalSettings, encoder: Encoder, new: Examples | None, earlier: dict[str, dict[str, Examples]]
+) -> Harness:
     """Reads every file and loads every metric, so that mistakes show before the weights load."""
     original = original_domains(encoder, settings.original_sources())
     original |= {f"earlier: {name}": parts["test"] for name, parts in earlier.items() if "test" in parts}
@@ -75,7 +77,9 @@ def require_no_report(folder: Path, overwrite: bool) -> None:
         raise UserError(f"{folder} already holds a report. Choose another --output_dir, or pass --overwrite.")
 
 
-def evaluate_saved(load: LoadSettings, settings: EvalSettings, data: DataSettings, base: str | None, output: Path, overwrite: bool) -> None:
+def evaluate_saved(
+    load: LoadSettings, settings: EvalSettings, data: DataSettings, base: str | None, output: Path, overwrite: bool
+) -> None:
     """Report on a run, a stock PEFT adapter, or a checkpoint with its `base`."""
     require_positive(settings, "eval_tokens", "eval_rows")
     require_no_report(output, overwrite)
@@ -83,12 +87,18 @@ def evaluate_saved(load: LoadSettings, settings: EvalSettings, data: DataSetting
     base = base if is_run else base or peft_base(load.model)
     if not (is_run or base):
         raise UserError(f"{load.model} is not a finished moe_ft run, so name the model it was tuned from with --base.")
-    checkpoint = base_checkpoint(load.model, base, load.trust_remote_code) if is_run else Checkpoint(str(base), load.revision, load.trust_remote_code)
+    checkpoint = (
+        base_checkpoint(load.model, base, load.trust_remote_code)
+        if is_run
+        else Checkpoint(str(base), load.revision, load.trust_remote_code)
+    )
     data.template_date = data.template_date or (run.saved_settings() or {}).get("template_date")
     encoder = encoder_for(load_tokenizer(checkpoint.folder, trust_remote_code=load.trust_remote_code), data)
     domains = run.domains()
     own = domains.popitem()[1] if domains else {}
-    harness = make_harness(settings, encoder, encoder.load(settings.eval_data) if settings.eval_data else own.get("test"), domains)
+    harness = make_harness(
+        settings, encoder, encoder.load(settings.eval_data) if settings.eval_data else own.get("test"), domains
+    )
     device = default_device()
     quantize = load.quantize or (OverlayConfig.read(load.model).quantize if is_run else None)
     options = compute_dtype(load, device), device, quantize, load.fsdp_size, load.ep_size
@@ -105,18 +115,24 @@ def evaluate_saved(load: LoadSettings, settings: EvalSettings, data: DataSetting
         dense_base = not has_experts(checkpoint.model)
         report = harness.run(Runner(load_model(checkpoint, *options, experts_on_disk=dense_base)), Runner(tuned))
     if (run.path / "report.json").exists():
-        report |= {key: value for key, value in read_json(run.path / "report.json").items() if key in ("training", "history")}
+        report |= {
+            key: value for key, value in read_json(run.path / "report.json").items() if key in ("training", "history")
+        }
     if ranks.rank() == 0:
         write_report({"model": load.model} | report, output)
 
 
-def inspect_saved(load: LoadSettings, data: DataSettings, sources: dict[str, str], tokens: int, output: Path, overwrite: bool) -> None:
+def inspect_saved(
+    load: LoadSettings, data: DataSettings, sources: dict[str, str], tokens: int, output: Path, overwrite: bool
+) -> None:
     """Report on the routing of a checkpoint or a run."""
     require_no_report(output, overwrite)
     if ranks.world_size() > 1:
         raise UserError("inspect runs in one process. For a model that does not fit, pass --quantize nf4.")
     is_run = is_overlay(load.model)
-    checkpoint = base_checkpoint(load.model) if is_run else Checkpoint(load.model, load.revision, load.trust_remote_code)
+    checkpoint = (
+        base_checkpoint(load.model) if is_run else Checkpoint(load.model, load.revision, load.trust_remote_code)
+    )
     encoder = encoder_for(load_tokenizer(checkpoint.folder, trust_remote_code=load.trust_remote_code), data)
     domains = {name: take_tokens(encoder.load(source).shuffled(), tokens) for name, source in sources.items()}
     model = load_model(checkpoint, compute_dtype(load, default_device()), quantize=load.quantize)

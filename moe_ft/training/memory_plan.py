@@ -57,7 +57,9 @@ class Shapes:
         linears = {name: getattr(*owner_of(base, name)).shape for name in linear_roles(base, [last.index])}
         hidden, decoders = config.hidden_size, decoder_layers(base)
         trained = [name for _, name, tensor in overlay.items() if tensor.requires_grad]
-        lowest = next((i for i, (prefix, _) in enumerate(decoders) if any(n.startswith(f"{prefix}.") for n in trained)), 0)
+        lowest = next(
+            (i for i, (prefix, _) in enumerate(decoders) if any(n.startswith(f"{prefix}.") for n in trained)), 0
+        )
         heads = config.num_attention_heads
         head_size = getattr(config, "head_dim", None) or hidden // heads
         return cls(
@@ -79,8 +81,12 @@ class Shapes:
         per_layer = work.tokens * (self.saved_per_token[0] * work.float_bytes + self.saved_per_token[1] * 4)
         boundaries = work.tokens * self.hidden * work.float_bytes * self.trained_layers
         kept = boundaries + per_layer if work.checkpointing else per_layer * self.trained_layers
-        moments = 2 if "8bit" in work.optimizer else 0 if "adafactor" in work.optimizer or "sgd" in work.optimizer else 8
-        expanded = self.layer_experts * work.float_bytes * (work.device == "cuda" and work.expert_bytes < work.float_bytes)
+        moments = (
+            2 if "8bit" in work.optimizer else 0 if "adafactor" in work.optimizer or "sgd" in work.optimizer else 8
+        )
+        expanded = (
+            self.layer_experts * work.float_bytes * (work.device == "cuda" and work.expert_bytes < work.float_bytes)
+        )
         casts = self.copied * work.float_bytes * (work.float_bytes < 4)
         return {
             "weights": (self.dense * work.float_bytes + self.experts * work.expert_bytes) / work.shards,
@@ -134,6 +140,8 @@ def fit_to_memory(model: Any, args: Any, longest: int) -> None:
     memory = memory_per_rank(device, ranks.world_size())
     work = shapes.fitted(work, memory, longest, args.token_budget is None, args.checkpointing_is_automatic)
     # Gathered copies of sharded layers would otherwise stay until the backward pass.
-    gathers = args.checkpointing_is_automatic and any(hasattr(tensor, "full_tensor") for tensor in model.overlay.parameters())
+    gathers = args.checkpointing_is_automatic and any(
+        hasattr(tensor, "full_tensor") for tensor in model.overlay.parameters()
+    )
     args.token_budget = args.token_budget or work.tokens
     args.activation_checkpointing = work.checkpointing or gathers

@@ -40,7 +40,9 @@ class Plan:
         needs = f"Training needs about {self.total / GB:.1f} GB of the {self.memory / GB:.1f} GB on each device"
         if self.fits:
             return f"{needs}, so it fits."
-        remedy = f"Add: {' '.join(self.flags)}" if self.flags else "Use more devices with --fsdp_size, or a smaller model."
+        remedy = (
+            f"Add: {' '.join(self.flags)}" if self.flags else "Use more devices with --fsdp_size, or a smaller model."
+        )
         return f"{needs}, which is too much. {remedy}"
 
 
@@ -67,7 +69,9 @@ class Planner:
         overlay.rebuild()
         return Shapes.of(overlay)
 
-    def _work(self, shapes: Shapes, settings: RunSettings, optimizer: str, longest: int, step_tokens: int | None) -> Workload:
+    def _work(
+        self, shapes: Shapes, settings: RunSettings, optimizer: str, longest: int, step_tokens: int | None
+    ) -> Workload:
         args, float_bytes = self.args, compute_dtype(settings, self.device).itemsize
         stored = min(getattr(self.config.dtype, "itemsize", 4), float_bytes)
         budget = args.token_budget or DEFAULT_TOKEN_BUDGET.get(self.device.type, 2048)

@@ -87,7 +87,12 @@ class Run:
             raise UserError("--quantize, --tasks and --fp16 do not work on a sharded model. Drop them, or use DDP.")
         if args.push_to_hub and args.hub_format == "peft" and (settings.method != "lora" or settings.router == "train"):
             raise UserError("--hub_format peft needs --method lora with frozen routers.")
-        steers = args.router_unfreeze_at or args.router_freeze_at is not None or args.router_learning_rate or args.revive_experts
+        steers = (
+            args.router_unfreeze_at
+            or args.router_freeze_at is not None
+            or args.router_learning_rate
+            or args.revive_experts
+        )
         balances = args.balance not in ("none", "bias") or args.router_z_loss
         if (steers or (balances and "plugin" not in settings.method)) and settings.router != "train":
             raise UserError("Router schedules and rates, balance losses and revival all need --router train.")
@@ -97,7 +102,9 @@ class Run:
             return data, self.encoder.load(self.settings.eval_data)
         if not self.settings.report:
             return data, None
-        train, test = data.hold_out(min(max(round(_HELD_OUT_SHARE * len(data)), 1), _MAX_HELD_OUT, self.settings.eval_rows))
+        train, test = data.hold_out(
+            min(max(round(_HELD_OUT_SHARE * len(data)), 1), _MAX_HELD_OUT, self.settings.eval_rows)
+        )
         if not len(train):
             raise UserError("There are too few distinct rows to hold any out. Pass --eval_data, or --report false.")
         say(f"Training on {len(train)} examples, with {len(test)} held out for the report.")
@@ -117,7 +124,9 @@ class Run:
         set_seed(args.seed)
         checkpoint = self._base()
         dtype = compute_dtype(settings, args.device)
-        adapter = MoEAdapter(load_model(checkpoint, dtype, args.device, settings.quantize, settings.fsdp_size, settings.ep_size))
+        adapter = MoEAdapter(
+            load_model(checkpoint, dtype, args.device, settings.quantize, settings.fsdp_size, settings.ep_size)
+        )
         if self.continues:
             adapter.config.base_model = "./base"
         trainer = self._prepare(adapter)
@@ -158,7 +167,9 @@ class Run:
         self.args.overwrite = True  # the folder is now this run's own
         own = {"train": self.train_data} | ({"test": self.test_data} if self.test_data else {})
         name = self.settings.domain_name or self.folder.path.absolute().name
-        self.folder.keep_domains(self.earlier | {f"{name} ({len(self.earlier) + 1})" if name in self.earlier else name: own})
+        self.folder.keep_domains(
+            self.earlier | {f"{name} ({len(self.earlier) + 1})" if name in self.earlier else name: own}
+        )
 
     def _base(self) -> Checkpoint:
         settings = self.settings
@@ -175,11 +186,18 @@ class Run:
         settings, data, overlay = self.settings, self.train_data, adapter.model.overlay
         self.notes = {"method": candidate_method(settings, self.retains)} | self.source_folder.notes()
         sample = take_tokens(data.shuffled(), PROFILE_TOKENS)
-        configure(overlay, settings, candidate_method(settings, self.retains), lambda: measure_usage(Runner.base_of(adapter), sample))
+        configure(
+            overlay,
+            settings,
+            candidate_method(settings, self.retains),
+            lambda: measure_usage(Runner.base_of(adapter), sample),
+        )
         adapter.model.rebuild()
         trainer = MoETrainer(adapter.model, self.args, data, self.test_data, self.encoder.tokenizer)
         measured = list(self.harness.original.values()) if self.harness else []
-        trainer.prepare_retention([parts["train"] for parts in self.earlier.values()], [*measured, *filter(None, [self.test_data])])
+        trainer.prepare_retention(
+            [parts["train"] for parts in self.earlier.values()], [*measured, *filter(None, [self.test_data])]
+        )
         if self.retains:
             adapter.memory()  # before any saved warm-up loads, so that a resumed run computes the same
         warm_up = None

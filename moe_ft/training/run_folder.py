@@ -19,10 +19,32 @@ _DOMAIN_SAMPLE_TOKENS = 16_384
 _UNSAVED = ("resume_from_checkpoint", "overwrite", "hub_token", "local_rank")
 # These change what is written or shown, not what is learned. Data is compared by content instead of by path.
 _FREE_ON_RESUME = (
-    *("output_dir", "data", "report", "run_name", "disable_tqdm", "log", "save_", "hub_", "push_to_hub", "ddp_", "eval_"),
+    *(
+        "output_dir",
+        "data",
+        "report",
+        "run_name",
+        "disable_tqdm",
+        "log",
+        "save_",
+        "hub_",
+        "push_to_hub",
+        "ddp_",
+        "eval_",
+    ),
     *("do_", "token_budget", "activation_checkpointing", "gradient_checkpointing", *EvalSettings.__annotations__),
 )
-_RUN_FILES = ("run.yaml", "report.*", "adapter_*", "metrics.jsonl", "checkpoint-*", "private", "warm_up", "within_budget", "base")
+_RUN_FILES = (
+    "run.yaml",
+    "report.*",
+    "adapter_*",
+    "metrics.jsonl",
+    "checkpoint-*",
+    "private",
+    "warm_up",
+    "within_budget",
+    "base",
+)
 
 
 def _plain(settings: RunSettings, args: MoETrainingArguments) -> dict[str, Any]:
@@ -41,9 +63,13 @@ class RunFolder:
 
     def require_free(self, overwrite: bool) -> None:
         if not (overwrite and self.saved_settings()):
-            require_unused(self.path, "Choose another --output_dir, or pass --resume_from_checkpoint true or --overwrite true.")
+            require_unused(
+                self.path, "Choose another --output_dir, or pass --resume_from_checkpoint true or --overwrite true."
+            )
 
-    def start(self, settings: RunSettings, args: MoETrainingArguments, identity: dict[str, Any], resuming: bool) -> None:
+    def start(
+        self, settings: RunSettings, args: MoETrainingArguments, identity: dict[str, Any], resuming: bool
+    ) -> None:
         """Record a new run, or check that a resumed one has the same settings, data and processes."""
         current, saved = _plain(settings, args), self.saved_settings()
         if resuming and saved:
@@ -81,7 +107,10 @@ class RunFolder:
     def keep_domains(self, domains: dict[str, dict[str, Examples]]) -> None:
         """Token ids from each domain's `train` and `test` parts, for later runs to replay and to measure."""
         kept = {
-            name: {part: [e.to_row() for e in take_tokens(examples.shuffled(), _DOMAIN_SAMPLE_TOKENS)] for part, examples in parts.items()}
+            name: {
+                part: [e.to_row() for e in take_tokens(examples.shuffled(), _DOMAIN_SAMPLE_TOKENS)]
+                for part, examples in parts.items()
+            }
             for name, parts in domains.items()
         }
         if ranks.rank() == 0:
@@ -90,4 +119,7 @@ class RunFolder:
     def domains(self) -> dict[str, dict[str, Examples]]:
         file = self.private / "domains.json"
         kept = read_json(file) if file.exists() else {}
-        return {name: {part: Examples.store(map(Example.from_row, rows)) for part, rows in parts.items()} for name, parts in kept.items()}
+        return {
+            name: {part: Examples.store(map(Example.from_row, rows)) for part, rows in parts.items()}
+            for name, parts in kept.items()
+        }

@@ -26,7 +26,9 @@ class LoadSettings:
     model: str = option("", "Hub id or folder of an MoE model, or an earlier run.")
     revision: str | None = option(None, "Hub branch, tag or commit of the model.")
     trust_remote_code: bool = option(False, "Let the model's repository run its own code.")
-    dtype: str = option("auto", "Type to compute in; auto is bfloat16 where the hardware has it.", "auto", "bfloat16", "float32")
+    dtype: str = option(
+        "auto", "Type to compute in; auto is bfloat16 where the hardware has it.", "auto", "bfloat16", "float32"
+    )
     quantize: str | None = option(None, "Store the frozen experts quantised.", "int8", "nf4")
     fsdp_size: int = option(1, "Shard the base model over this many processes.")
     ep_size: int = option(1, "Spread the experts over this many processes.")
@@ -45,7 +47,9 @@ class DataSettings:
 @dataclass
 class EvalSettings:
     eval_data: str | None = option(None, "New-domain test data. Without it, training holds some rows out.")
-    original_data: list[str] = option([], "NAME=FILE for each domain to measure forgetting on; by default a built-in suite.")
+    original_data: list[str] = option(
+        [], "NAME=FILE for each domain to measure forgetting on; by default a built-in suite."
+    )
     eval_tokens: int = option(8192, "Most labelled tokens to measure in each original domain.")
     eval_rows: int = option(1000, "Most new-domain examples to measure.")
     sample_answers: int = option(4, "Answers to generate before and after, from the new domain and from chat.")

@@ -30,7 +30,7 @@ from moe_ft.training.controls import retention_callbacks, routing_callbacks
 from moe_ft.training.memory_plan import fit_to_memory
 
 # In order of precedence: a given --learning_rate is for the first piece that trains, and the rest keep their ratio.
-LEARNING_RATES = {"lora": 1e-3, "plugin": 3e-4, "selected": 1e-4, "copy": 1e-4}
+LEARNING_RATES = {"lora": 1e-3, "plugin": 3e-4, "rows": 3e-5, "selected": 1e-4, "copy": 1e-4}
 _WHOLE_MODEL_RATE = 2e-5
 
 
@@ -49,8 +49,12 @@ class MoETrainer(Trainer):
     ) -> None:
         args = args or MoETrainingArguments("run")
         if not isinstance(args, MoETrainingArguments) or processing_class is None or train_dataset is None:
-            raise UserError("MoETrainer needs MoETrainingArguments, a train_dataset, and a tokenizer as processing_class.")
-        if unsupported := [name for name in ("data_collator", "compute_loss_func", "compute_metrics") if options.get(name)]:
+            raise UserError(
+                "MoETrainer needs MoETrainingArguments, a train_dataset, and a tokenizer as processing_class."
+            )
+        if unsupported := [
+            name for name in ("data_collator", "compute_loss_func", "compute_metrics") if options.get(name)
+        ]:
             raise UserError(f"MoETrainer packs batches and never builds whole logits, so it takes no {unsupported[0]}.")
         self.adapter = MoEAdapter.of(model)
         model = self.adapter.model
@@ -79,13 +83,17 @@ class MoETrainer(Trainer):
         layer = self.adapter.layers[0]
         routes_learn = any(trainable_router_tensors(self.model, other) for other in self.adapter.layers)
         if routes_learn and has_constant_weights(self.model, layer):
-            say("Warning: this model routes to one expert with a weight of 1, so the task loss cannot train its routers.")
+            say(
+                "Warning: this model routes to one expert with a weight of 1, so the task loss cannot train its routers."
+            )
 
     def planned_work(self) -> tuple[int, int]:
         """The run's steps, and about how many tokens it will compute once shared prefixes are left out."""
         args, data = self.args, self.train_dataset
         per_step = args.per_device_train_batch_size * args.gradient_accumulation_steps * ranks.world_size()
-        steps = args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * math.ceil(len(data) / per_step))
+        steps = (
+            args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * math.ceil(len(data) / per_step))
+        )
         sample = data.shuffled()[:64]
         shared = min(shared_length(example.ids, sample[0].ids) for example in sample) if len(sample) > 1 else 0
         return steps, int(steps * min(per_step, len(data)) * max(data.lengths.mean() - shared, 1))
@@ -96,7 +104,9 @@ class MoETrainer(Trainer):
         sources = [] if args.replay in ("self", "none") else [self.encoder.load(args.replay)]
         if args.replay != "none" and not self._has_replay and (self.adapter.replay is None or sources or also):
             tokens = args.replay_tokens or replay_budget(self.planned_work()[1])
-            self.adapter.gather_replay(self.train_dataset, self.encoder, tokens, [*sources, *(also or [])], measured or [])
+            self.adapter.gather_replay(
+                self.train_dataset, self.encoder, tokens, [*sources, *(also or [])], measured or []
+            )
         self._has_replay = True
 
     def train(self, resume_from_checkpoint: str | bool | None = None, **options: Any) -> Any:
@@ -134,22 +144,34 @@ class MoETrainer(Trainer):
             self.adapter.warm_up(self.train_dataset, self.encoder, replay="self" if retains else None)
         if retains:
             steps, tokens = self.planned_work()
-            for callback in retention_callbacks(args, self.train_dataset, self.model, self.adapter.memory(), tokens, steps):
+            for callback in retention_callbacks(
+                args, self.train_dataset, self.model, self.adapter.memory(), tokens, steps
+            ):
                 if not any(type(other) is type(callback) for other in self.callback_handler.callbacks):
                     self.add_callback(callback)
         fit_to_memory(self.model, args, int(self.train_dataset.lengths.max()))
         self.runner.token_budget = args.token_budget
         # A shared prefix is one computation, so it cannot take a different random draw for each example.
         settings = vars(self.model.config.get_text_config()).items()
-        random = any(isinstance(value, float) and value and ("dropout" in key or "jitter" in key) for key, value in settings)
+        random = any(
+            isinstance(value, float) and value and ("dropout" in key or "jitter" in key) for key, value in settings
+        )
         steered = any(getattr(callback, "per_token", False) for callback in self.callback_handler.callbacks)
         self.runner.share_prefixes = not (random or steered or args.neftune_noise_alpha)
         self._prepared = True
 
     def get_train_dataloader(self) -> ExampleLoader:
         args = self.args
-        seed = None if args.train_sampling_strategy == "sequential" else args.seed if args.data_seed is None else args.data_seed
-        batches = GlobalBatches(len(self.train_dataset), args.per_device_train_batch_size, seed, args.dataloader_drop_last)
+        seed = (
+            None
+            if args.train_sampling_strategy == "sequential"
+            else args.seed
+            if args.data_seed is None
+            else args.data_seed
+        )
+        batches = GlobalBatches(
+            len(self.train_dataset), args.per_device_train_batch_size, seed, args.dataloader_drop_last
+        )
         return ExampleLoader(self.train_dataset, batches)
 
     def create_optimizer(self, model: Any = None) -> Any:
@@ -159,15 +181,26 @@ class MoETrainer(Trainer):
             if any("embed" in name for name in overlay.config.copies):
                 rates["selected"] = rates["copy"] = _WHOLE_MODEL_RATE
             groups: dict[tuple[str, bool, bool], list[Tensor]] = {}
-            for piece, _, tensor in overlay.items():
+            routers = {layer.router_weight_name for layer in overlay.layers}
+            for piece, name, tensor in overlay.items():
                 if tensor.requires_grad:
-                    groups.setdefault((piece.split("_")[0], tensor.ndim > 1, hasattr(tensor, "full_tensor")), []).append(tensor)
+                    piece = "rows" if piece == "plugin" and name in routers else piece
+                    groups.setdefault(
+                        (piece.split("_")[0], tensor.ndim > 1, hasattr(tensor, "full_tensor")), []
+                    ).append(tensor)
             keys = sorted(groups, key=lambda key: list(rates).index(key[0]))
             self.args.learning_rate = self.args.learning_rate or rates[keys[0][0]]
             factor = self.args.learning_rate / rates[keys[0][0]]
             kind, options = self.optimizer_cls_and_kwargs or self.get_optimizer_cls_and_kwargs(self.args, self.model)
             self.optimizer: Any = kind(
-                [{"params": groups[key], "lr": rates[key[0]] * factor, "weight_decay": self.args.weight_decay * key[1]} for key in keys],
+                [
+                    {
+                        "params": groups[key],
+                        "lr": rates[key[0]] * factor,
+                        "weight_decay": self.args.weight_decay * key[1],
+                    }
+                    for key in keys
+                ],
                 **options,
             )
         return self.optimizer
@@ -196,19 +229,27 @@ class MoETrainer(Trainer):
             with nullcontext() if batch is batches[-1] or not hasattr(model, "no_sync") else model.no_sync():
                 with self.compute_loss_context_manager():
                     hidden, head = self.runner.forward(batch, through=model, labelled_only=True)
-                loss = head.cross_entropy(hidden, batch.targets) * (bool(batch.members) * ranks.world_size() / num_items_in_batch)
+                loss = head.cross_entropy(hidden, batch.targets) * (
+                    bool(batch.members) * ranks.world_size() / num_items_in_batch
+                )
                 self.accelerator.backward(loss)
             total += loss.detach()
         return total
 
     def _prepare_for_training(self, *args: Any, **options: Any) -> Any:
-        if self.args.activation_checkpointing and not (self.args.activation_checkpointing_kwargs or {}).get("use_reentrant"):
+        if self.args.activation_checkpointing and not (self.args.activation_checkpointing_kwargs or {}).get(
+            "use_reentrant"
+        ):
             self.model.disable_input_require_grads()  # or the backward pass would run below the lowest trainable layer
         return super()._prepare_for_training(*args, **options)
 
     def _maybe_log_save_evaluate(self, tr_loss: Tensor, grad_norm: Any, *args: Any, **options: Any) -> None:
         control = self.control
-        if control.should_training_stop and self.state.global_step > self._globalstep_last_logged and not self._stop.stopped:
+        if (
+            control.should_training_stop
+            and self.state.global_step > self._globalstep_last_logged
+            and not self._stop.stopped
+        ):
             control.should_log = True  # so that the last steps are in the record
         if control.should_log or control.should_save or tr_loss.is_cpu:  # elsewhere, looking would stall the device
             watched = tr_loss + (0 if grad_norm is None or self.args.fp16 else ranks.whole(grad_norm))
@@ -219,7 +260,9 @@ class MoETrainer(Trainer):
                 )
         super()._maybe_log_save_evaluate(tr_loss, grad_norm, *args, **options)
 
-    def evaluate(self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval") -> dict[str, float]:
+    def evaluate(
+        self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval"
+    ) -> dict[str, float]:
         """The loss per labelled token."""
         examples = self.eval_dataset if eval_dataset is None else self.encoder.load(eval_dataset)
         if examples is None:
@@ -245,7 +288,9 @@ class MoETrainer(Trainer):
         self.lr_scheduler.load_state_dict(torch.load(Path(checkpoint, "scheduler.pt"), weights_only=True))
 
     def init_hf_repo(self, token: str | None = None) -> None:
-        self.hub_model_id = hub.check_access(self.args.hub_model_id or Path(self.args.output_dir).name, self.args.hub_token)
+        self.hub_model_id = hub.check_access(
+            self.args.hub_model_id or Path(self.args.output_dir).name, self.args.hub_token
+        )
 
     def _push(self, folder: str | Path, kind: str) -> str:
         return hub.push(folder, self.hub_model_id, kind, self.args.hub_private_repo is not False, self.args.hub_token)

@@ -6,16 +6,11 @@ import sys
 import pytest
 import torch
 import yaml
-from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from moe_ft.cli.main import COMMANDS
-from tests.conftest import cli, train_flags
+from tests.conftest import cli, overlay, train_flags
 from tests.tiny import chat_rows, save_tiny, write_rows
-
-
-def overlay(folder):
-    return load_file(folder / "adapter_model.safetensors")
 
 
 @pytest.mark.parametrize("method", ["auto", "lora", "plugin", "experts", "last", "full", "lora+experts+plugin"])
@@ -24,7 +19,9 @@ def test_every_method_learns_and_reports(method, train, tmp_path):
     assert report["new"]["nll_after"] < report["new"]["nll_before"]
     assert {"exact_match_before", "exact_match_after", "tokens"} <= set(report["new"])
     assert list(report["original"]) == ["prose", "code", "maths", "chat"]
-    assert {"nll_before", "nll_after", "kl", "kl_noise_floor", "top1_agreement", "routing_overlap", "tokens"} <= set(report["original"]["code"])
+    assert {"nll_before", "nll_after", "kl", "kl_noise_floor", "top1_agreement", "routing_overlap", "tokens"} <= set(
+        report["original"]["code"]
+    )
     assert report["training"]["trainable_parameters"] == sum(t.numel() for t in overlay(tmp_path).values())
     assert not any(name.startswith("copy:") and "router" in name for name in overlay(tmp_path))
     assert {"run.yaml", "metrics.jsonl", "report.html"} <= {path.name for path in tmp_path.iterdir()}
@@ -44,7 +41,11 @@ def test_run_yaml_repeats_the_run(finished_run, tmp_path):
 
 @pytest.mark.parametrize(
     "flags",
-    ["--token_budget 20", "--per_device_train_batch_size 4 --gradient_accumulation_steps 2", "--activation_checkpointing true"],
+    [
+        "--token_budget 20",
+        "--per_device_train_batch_size 4 --gradient_accumulation_steps 2",
+        "--activation_checkpointing true",
+    ],
 )
 def test_equivalent_settings_give_the_same_result(flags, train, tmp_path):
     common = "--method lora+experts --router train --report false --optim sgd --learning_rate 0.3"
@@ -121,7 +122,10 @@ def test_eval_takes_an_adapter_from_another_tool(base, tmp_path):
 
 
 def test_the_demo(base, tmp_path, capsys):
-    assert cli("demo --model", base, "--output_dir", tmp_path / "demo", "--layers 1 --max_steps 2 --replay_tokens 500") == 0
+    assert (
+        cli("demo --model", base, "--output_dir", tmp_path / "demo", "--layers 1 --max_steps 2 --replay_tokens 500")
+        == 0
+    )
     assert "before:" in capsys.readouterr().out and (tmp_path / "demo/report.html").exists()
 
 

@@ -9,7 +9,16 @@ from moe_ft import load_examples
 from moe_ft.data.examples import Encoder
 from tests.tiny import tiny_tokenizer
 
-TOOLS = [{"type": "function", "function": {"name": "add", "description": "Adds.", "parameters": {"type": "object", "properties": {"a": {"type": "integer", "description": "A."}}}}}]
+TOOLS = [
+    {
+        "type": "function",
+        "function": {
+            "name": "add",
+            "description": "Adds.",
+            "parameters": {"type": "object", "properties": {"a": {"type": "integer", "description": "A."}}},
+        },
+    }
+]
 CALL = {"type": "function", "id": "abcdefghi", "function": {"name": "add", "arguments": {"a": 1}}}
 
 
@@ -19,14 +28,25 @@ def turn(role, content, **extra):
 
 CONVERSATIONS = {
     "single": [turn("user", "Hi"), turn("assistant", "Hello")],
-    "several": [turn("system", "Be kind"), turn("user", "One"), turn("assistant", "One"), turn("user", "Two"), turn("assistant", "2")],
+    "several": [
+        turn("system", "Be kind"),
+        turn("user", "One"),
+        turn("assistant", "One"),
+        turn("user", "Two"),
+        turn("assistant", "2"),
+    ],
     "thinking": [
         turn("user", "A?"),
         turn("assistant", "a", reasoning_content="first", thinking="first"),
         turn("user", "B?"),
         turn("assistant", "b", reasoning_content="second", thinking="second"),
     ],
-    "tools": [turn("user", "Add"), turn("assistant", "", tool_calls=[CALL]), turn("tool", "2", tool_call_id="abcdefghi"), turn("assistant", "Two")],
+    "tools": [
+        turn("user", "Add"),
+        turn("assistant", "", tool_calls=[CALL]),
+        turn("tool", "2", tool_call_id="abcdefghi"),
+        turn("assistant", "Two"),
+    ],
 }
 
 
@@ -47,19 +67,30 @@ def runs(tokenizer, ids, mask):
 
 
 @pytest.mark.parametrize("kind", CONVERSATIONS)
-@pytest.mark.parametrize("name", ["qwen3", "qwen2_5", "qwen3_instruct_2507", "mistral_7b_v0_3", "mistral_nemo", "gptoss", "llama3_1", "smollm2"])
+@pytest.mark.parametrize(
+    "name",
+    ["qwen3", "qwen2_5", "qwen3_instruct_2507", "mistral_7b_v0_3", "mistral_nemo", "gptoss", "llama3_1", "smollm2"],
+)
 def test_only_answers_carry_loss(name, kind):
     messages, tools = CONVERSATIONS[kind], TOOLS if kind == "tools" else None
     tokenizer = tokenizer_for(name)
     (example,) = load_examples([{"messages": messages, "tools": tools}], tokenizer, max_length=9999)
     assert example.ids.tolist() == tokenizer.apply_chat_template(messages, tools=tools)["input_ids"]
-    marked = tokenizer.apply_chat_template(messages, tools=tools, chat_template=template(f"{name}_training"), return_assistant_tokens_mask=True)
-    ours, theirs = runs(tokenizer, example.ids, example.labelled), runs(tokenizer, marked["input_ids"], marked["assistant_masks"])
+    marked = tokenizer.apply_chat_template(
+        messages, tools=tools, chat_template=template(f"{name}_training"), return_assistant_tokens_mask=True
+    )
+    ours, theirs = (
+        runs(tokenizer, example.ids, example.labelled),
+        runs(tokenizer, marked["input_ids"], marked["assistant_masks"]),
+    )
     if marked["input_ids"] == example.ids.tolist():
         assert ours == theirs
     else:  # TRL's version keeps earlier thinking, which the model's own template drops
         assert len(ours) == len(theirs) and ours[-1].endswith(theirs[-1][-12:])
-        assert all(reference.endswith(answer) or reference[:-10].endswith(answer[:-7]) for answer, reference in zip(ours[:-1], theirs, strict=False))
+        assert all(
+            reference.endswith(answer) or reference[:-10].endswith(answer[:-7])
+            for answer, reference in zip(ours[:-1], theirs, strict=False)
+        )
 
 
 def test_a_template_that_prints_the_date_can_be_pinned():
@@ -70,7 +101,10 @@ def test_a_template_that_prints_the_date_can_be_pinned():
 
 
 def test_a_row_renders_the_same_beside_rows_with_other_keys():
-    tokenizer, rows = tokenizer_for("qwen3"), [{"messages": CONVERSATIONS[kind]} for kind in ("single", "tools", "thinking")]
+    tokenizer, rows = (
+        tokenizer_for("qwen3"),
+        [{"messages": CONVERSATIONS[kind]} for kind in ("single", "tools", "thinking")],
+    )
     together = load_examples(datasets.Dataset.from_list(rows), tokenizer)
     for row, example in zip(rows, together, strict=True):
         assert example.ids.tolist() == load_examples([row], tokenizer)[0].ids.tolist()
@@ -85,4 +119,7 @@ def test_assistant_turns_in_a_prompt_are_context(tokenizer):
 def test_without_a_template_a_pair_is_joined_as_text():
     tokenizer = tiny_tokenizer(None)
     (example,) = load_examples([{"prompt": "Q", "completion": "A"}], tokenizer)
-    assert (tokenizer.decode(example.ids), runs(tokenizer, example.ids, example.labelled)) == ("Q\nA<|end|>", ["A<|end|>"])
+    assert (tokenizer.decode(example.ids), runs(tokenizer, example.ids, example.labelled)) == (
+        "Q\nA<|end|>",
+        ["A<|end|>"],
+    )

@@ -10,7 +10,11 @@ from moe_ft.data.examples import Encoder
 from moe_ft.data.suite import built_in_suite
 from tests.tiny import tiny_tokenizer, write_rows
 
-ROWS = [{"prompt": "Añ; b, c", "completion": "null"}, {"prompt": 'two\nlines "q"', "completion": "007"}, {"prompt": "x", "completion": "NA"}]
+ROWS = [
+    {"prompt": "Añ; b, c", "completion": "null"},
+    {"prompt": 'two\nlines "q"', "completion": "007"},
+    {"prompt": "x", "completion": "NA"},
+]
 TEXT = [f"<|user|>{row['prompt']}<|end|><|assistant|>{row['completion']}<|end|>" for row in ROWS]
 
 
@@ -28,7 +32,15 @@ def write_table(path, header=("prompt", "completion"), encoding="utf-8", blanks=
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"encoding": "utf-8-sig"}, {"delimiter": ";"}, {"header": (" Prompt ", "COMPLETION")}, {"blanks": True}, {"lineterminator": "\n"}, {"quoting": csv.QUOTE_ALL}],
+    [
+        {},
+        {"encoding": "utf-8-sig"},
+        {"delimiter": ";"},
+        {"header": (" Prompt ", "COMPLETION")},
+        {"blanks": True},
+        {"lineterminator": "\n"},
+        {"quoting": csv.QUOTE_ALL},
+    ],
 )
 def test_tables_as_people_save_them(options, tmp_path):
     assert read(write_table(tmp_path / "a.csv", **options)) == (TEXT, ["null<|end|>", "007<|end|>", "NA<|end|>"])
@@ -78,7 +90,11 @@ def test_layouts(row, options, text):
     "name, content, message",
     [
         ("a.jsonl", b'{"text": "ok"}\n{"text": \n', r"a.jsonl, line 2: invalid JSON"),
-        ("a.jsonl", b'{"text": "ok"}\n{"messages": [{"role": "robot", "content": "x"}]}', r"line 2: unknown role 'robot'"),
+        (
+            "a.jsonl",
+            b'{"text": "ok"}\n{"messages": [{"role": "robot", "content": "x"}]}',
+            r"line 2: unknown role 'robot'",
+        ),
         ("a.csv", b"prompt,completion\na,b\nc,d,e\n", r"a.csv, line 3: 3 cells"),
         ("a.csv", b'prompt,completion\na,"b\nc,d\n', r"line 2: broken quoting"),
         ("a.csv", b"foo,bar\n1,2\n", r"line 2: the columns foo, bar match no known layout.*--text_column"),
@@ -101,7 +117,11 @@ def test_long_text_is_split_and_every_token_is_predicted_once():
 
 
 def test_dropped_and_cut_rows_are_counted(tokenizer):
-    rows = [{"prompt": "x" * 50, "completion": "a"}, {"prompt": "x", "completion": "a" * 50}, {"prompt": "x", "completion": ""}]
+    rows = [
+        {"prompt": "x" * 50, "completion": "a"},
+        {"prompt": "x", "completion": "a" * 50},
+        {"prompt": "x", "completion": ""},
+    ]
     examples = load_examples(rows, tokenizer, max_length=20)
     assert len(examples) == 1 and list(examples.notes.values()) == [1, 1, 1]
     with pytest.raises(UserError, match="no usable rows.*beyond --max_length 20"):

@@ -28,7 +28,9 @@ def check_against_stock(family, device="cpu", dtype=torch.float32, tolerance=1e-
     factors = []
     for matrix in tensors[:2]:
         outputs, inputs = (matrix.mT if layer.experts.is_transposed else matrix).shape[1:]
-        factors += [(0.1 * torch.randn(8, *shape, device=device)).requires_grad_() for shape in ((8, inputs), (outputs, 8))]
+        factors += [
+            (0.1 * torch.randn(8, *shape, device=device)).requires_grad_() for shape in ((8, inputs), (outputs, 8))
+        ]
     updates = [(b @ a).to(dtype) for a, b in (factors[:2], factors[2:])]
     merged = {
         name: matrix + (update.mT if layer.experts.is_transposed else update)
@@ -59,7 +61,9 @@ def test_bfloat16_with_padded_rows(grouped, monkeypatch):
 def test_the_compiled_cuda_path_on_the_cpu(monkeypatch):
     monkeypatch.setattr(tiles, "uses_grouped_product", lambda device: True)
     monkeypatch.setattr(tiles, "fuses", lambda device: True)
-    monkeypatch.setattr(tiles, "compiled", lambda f: torch.compile(f, dynamic=True, backend="aot_eager", fullgraph=True))
+    monkeypatch.setattr(
+        tiles, "compiled", lambda f: torch.compile(f, dynamic=True, backend="aot_eager", fullgraph=True)
+    )
     check_against_stock("granitemoe")
 
 

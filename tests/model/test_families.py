@@ -69,12 +69,16 @@ def test_the_list_covers_sixty_families():
     assert len(set(FAMILIES)) >= 60
 
 
-@pytest.mark.parametrize("family, packs", [("granitemoe", True), ("gpt_oss", True), ("jamba", False), ("minimax", False)])
+@pytest.mark.parametrize(
+    "family, packs", [("granitemoe", True), ("gpt_oss", True), ("jamba", False), ("minimax", False)]
+)
 def test_only_families_without_cross_talk_are_packed(family, packs):
     assert Runner(tiny_model(family)).traits.packs is packs
 
 
-@pytest.mark.parametrize("family, cause", [("llama", "dense"), *((f, "cannot wrap") for f in ("jetmoe", "llama4_text", "doge"))])
+@pytest.mark.parametrize(
+    "family, cause", [("llama", "dense"), *((f, "cannot wrap") for f in ("jetmoe", "llama4_text", "doge"))]
+)
 def test_other_models_are_refused(family, cause):
     with pytest.raises(UserError, match=cause):
         MoEAdapter(weightless_model(tiny_config(family, **({"num_experts": 16} if family == "doge" else {}))))

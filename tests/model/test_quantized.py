@@ -16,7 +16,9 @@ from tests.tiny import logits, perturb, save_tiny
 
 
 def expert_bytes(model):
-    return sum(t.nbytes for layer in find_layers(model) for name, t in named_tensors(layer.experts) if "bias" not in name)
+    return sum(
+        t.nbytes for layer in find_layers(model) for name, t in named_tensors(layer.experts) if "bias" not in name
+    )
 
 
 @pytest.mark.parametrize("family", ["granitemoe", "gpt_oss"])
@@ -42,7 +44,9 @@ def test_a_quantised_run_reports_its_cost_and_exports_the_original_weights(train
     assert cli("export", tmp_path / "run", "--to", tmp_path / "out") == 0
     assert "KL(trained || export)" in capsys.readouterr().out
     key = "model.layers.0.block_sparse_moe.input_linear.weight"
-    assert torch.equal(load_file(tmp_path / "out/model.safetensors")[key][:8], load_file(base / "model.safetensors")[key])
+    assert torch.equal(
+        load_file(tmp_path / "out/model.safetensors")[key][:8], load_file(base / "model.safetensors")[key]
+    )
 
 
 def publish_quantised(folder, method):
@@ -72,7 +76,9 @@ def publish_quantised(folder, method):
 
 @pytest.mark.parametrize("family, method, bytes_per_weight", [("qwen3_moe", "fp8", 1.07), ("gpt_oss", "mxfp4", 0.54)])
 def test_published_formats_stay_small_train_and_export(family, method, bytes_per_weight, train, tmp_path):
-    base = save_tiny(tmp_path / "base", family, intermediate_size=32, **({"moe_intermediate_size": 32} if method == "fp8" else {}))
+    base = save_tiny(
+        tmp_path / "base", family, intermediate_size=32, **({"moe_intermediate_size": 32} if method == "fp8" else {})
+    )
     expected = publish_quantised(base, method)
     model = load_model(base, torch.float32)
     assert expert_bytes(model) <= bytes_per_weight * 2 * 8 * 3 * 32 * 32

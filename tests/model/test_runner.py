@@ -28,7 +28,13 @@ def batched_losses(runner, examples):
 def test_packing_splitting_and_checkpointing_keep_the_gradient(family, seed, monkeypatch):
     monkeypatch.setattr(head_module, "_CHUNK_LOGITS", {"cpu": 1})
     monkeypatch.setattr(tiles, "uses_grouped_product", lambda device: seed >= 4)
-    extra = {"final_logit_softcapping": 3.0} if family == "gemma4_text" else {"logits_scaling": 6.0} if "granite" in family else {}
+    extra = (
+        {"final_logit_softcapping": 3.0}
+        if family == "gemma4_text"
+        else {"logits_scaling": 6.0}
+        if "granite" in family
+        else {}
+    )
     adapter = MoEAdapter(tiny_model(family, **extra)).add_lora(rank=2).add_experts(2).unfreeze_routers()
     perturb(adapter.train_everything() if seed % 3 == 0 else adapter, 0.1)
     examples = random_examples(14, seed) * 2

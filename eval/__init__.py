@@ -1,0 +1,1 @@
+"""Benchmarks against peers, and the routing studies. Run each from the repository's root with `python -m`."""

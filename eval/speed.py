@@ -1,0 +1,228 @@
+"""Times moe_ft beside TRL with PEFT. Contenders take turns, each in its own process, with retention off."""
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, TrainerCallback, set_seed
+
+from eval.common import GRANITE, markdown, small_tokenizer
+from moe_ft import MoEAdapter, MoETrainer, MoETrainingArguments, load_model
+from moe_ft.data.examples import Encoder
+from moe_ft.data.suite import built_in_suite
+from moe_ft.example import Example
+from moe_ft.model import hardware
+from moe_ft.model.anatomy import find_layers
+from moe_ft.model.loading import load_tokenizer
+from moe_ft.model.runner import Runner
+from moe_ft.routing.usage import measure_usage
+from moe_ft.training.batches import GlobalBatches
+from moe_ft.training.configure import configure
+from moe_ft.training.settings import RunSettings
+
+# Family, layers, hidden size, expert width, experts, top-k, query heads, key heads, vocabulary. Weights are random.
+SHAPES = {
+    "8-large": ("mixtral", 2, 1024, 3584, 8, 2, 16, 4, 8192),
+    "128-small": ("qwen3_moe", 2, 1024, 256, 128, 8, 16, 4, 8192),
+    "olmoe": ("olmoe", 16, 2048, 1024, 64, 8, 16, 16, 50304),
+    "qwen3-30b": ("qwen3_moe", 8, 2048, 768, 128, 8, 32, 4, 151936),
+    "tiny": ("mixtral", 2, 32, 32, 4, 2, 2, 2, 300),
+}
+PEERS: dict[str, dict[str, Any]] = {
+    "trl-default": {},
+    "trl-no-checkpointing": {"gradient_checkpointing": False},
+    "trl-grouped": {"gradient_checkpointing": False, "train_sampling_strategy": "group_by_length"},
+}
+METHODS = ("lora", "plugin", "experts", "last", "full")
+
+
+def random_model(shape: str, dtype: torch.dtype, device: torch.device) -> Any:
+    family, layers, hidden, width, experts, top_k, heads, key_heads, vocabulary = SHAPES[shape]
+    config = AutoConfig.for_model(
+        family,
+        num_hidden_layers=layers,
+        hidden_size=hidden,
+        intermediate_size=width,
+        moe_intermediate_size=width,
+        num_local_experts=experts,
+        num_experts_per_tok=top_k,
+        num_attention_heads=heads,
+        num_key_value_heads=key_heads,
+        vocab_size=vocabulary,
+        **({"head_dim": 128} if shape == "qwen3-30b" else {}),
+    )
+    with device:
+        return AutoModelForCausalLM.from_config(config, dtype=dtype)
+
+
+def rows(options: argparse.Namespace, shape: str, kind: str, tokenizer: Any, count: int) -> list[Example]:
+    rng = np.random.default_rng(0)
+    if shape != "granite":  # random tokens, and no shared prefix
+        lengths = rng.integers(40, 120, count) if kind == "chat" else [options.length] * count
+        return [Example.of(rng.integers(1, SHAPES[shape][-1], n), n * 3 // 4 if kind == "chat" else 1) for n in lengths]
+    encoder, source = Encoder(tokenizer), getattr(options, kind)
+    examples = encoder.load(source) if source else built_in_suite(encoder)["chat" if kind == "chat" else "prose"]
+    if kind == "chat":
+        return [examples[int(place)] for place in np.resize(rng.permutation(len(examples)), count)]
+    return [Example.of(row) for row in np.resize(np.concatenate([e.ids for e in examples]), (count, options.length))]
+
+
+class Clock(TrainerCallback):
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        self.times.append(now())
+
+
+def now() -> float:
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def product_rate(dtype: torch.dtype, device: torch.device) -> float:
+    """The best FLOP/s of a large square product."""
+    size = 8192 if device.type == "cuda" else 1536
+    matrix, times = torch.randn(size, size, dtype=dtype, device=device), []
+    for _ in range(5):
+        start = now()
+        matrix @ matrix
+        times.append(now() - start)
+    return 2 * size**3 / min(times)
+
+
+def active_parameters(model: Any) -> int:
+    layers = find_layers(model)
+    unused = sum(
+        p.numel() * (1 - layer.top_k / layer.num_experts) for layer in layers for p in layer.experts.parameters()
+    )
+    lookup = 0 if model.config.tie_word_embeddings else model.get_input_embeddings().weight.numel()
+    return int(model.num_parameters() - unused - lookup)
+
+
+def work(options: argparse.Namespace, case: str, contender: str, folder: str) -> dict[str, Any]:
+    hardware.reuse_freed_memory()
+    set_seed(0)
+    (shape, kind), device = case.split(":"), hardware.default_device()
+    dtype, batch = hardware.default_dtype(device), options.chat_batch if kind == "chat" else options.text_batch
+    if shape != "granite":
+        model, tokenizer = random_model(shape, dtype, device), small_tokenizer()
+    else:
+        stock = contender in PEERS
+        model = AutoModelForCausalLM.from_pretrained(GRANITE, dtype=dtype).to(device) if stock else load_model(GRANITE)
+        tokenizer = load_tokenizer(GRANITE)
+    examples, active, clock = (
+        rows(options, shape, kind, tokenizer, batch * options.steps),
+        active_parameters(model),
+        Clock(),
+    )
+    settings = {
+        "output_dir": folder,
+        "max_steps": options.steps,
+        "per_device_train_batch_size": batch,
+        "learning_rate": 1e-4,
+    }
+    settings |= {
+        "train_sampling_strategy": "sequential",
+        "save_strategy": "no",
+        "logging_steps": options.steps,
+        "report_to": "none",
+    }
+    if contender in PEERS:
+        from eval.peer import peer_trainer
+
+        trainer = peer_trainer(model, tokenizer, examples, **settings | PEERS[contender])
+    else:
+        adapter = MoEAdapter(model)
+        configure(
+            adapter.model.overlay,
+            RunSettings(),
+            contender,
+            lambda: measure_usage(Runner.base_of(adapter), examples[:1]),
+        )
+        adapter.model.rebuild()
+        if contender == "plugin":
+            adapter.warm_up(examples, tokenizer, replay=None, tokens=256, steps=())
+        lean = {"optim": "adafactor"} if contender == "full" else {}
+        trainer = MoETrainer(
+            adapter.model, MoETrainingArguments(replay="none", **settings | lean), examples, processing_class=tokenizer
+        )
+    trainer.add_callback(clock)
+    loss = trainer.train().training_loss
+    # The first step pays for fresh memory and compilation. Grouping reorders rows, so there it counts as an average one.
+    first = [examples[place] for place in next(iter(GlobalBatches(len(examples), batch, None)))]
+    total = sum(map(len, examples))
+    timed = total * (1 - 1 / options.steps) if contender == "trl-grouped" else total - sum(map(len, first))
+    speed, memory = timed / (clock.times[-1] - clock.times[0]), hardware.peak_memory(device)
+    trainable = sum(tensor.numel() for tensor in trainer.model.parameters() if tensor.requires_grad)
+    # Two operations for each active weight going forward, and two for the gradient of its input.
+    share = speed * 4 * active / product_rate(dtype, device)
+    return {"speed": speed, "memory": memory, "share": share, "loss": loss, "trainable": trainable}
+
+
+def timed_process(arguments: list[str], case: str, contender: str) -> dict[str, Any] | None:
+    with tempfile.TemporaryDirectory() as folder:
+        start = time.perf_counter()
+        command = [sys.executable, "-m", "eval.speed", *arguments, "--worker", case, contender, folder]
+        process = subprocess.run(command, capture_output=True, text=True)
+        if process.returncode == -9 or "out of memory" in process.stderr.lower():
+            return None
+        if process.returncode:
+            raise SystemExit(process.stderr)
+        return json.loads(Path(folder, "result.json").read_text()) | {"seconds": time.perf_counter() - start}
+
+
+def main(arguments: list[str]) -> None:
+    cuda = torch.cuda.is_available()
+    shapes = ("olmoe", "qwen3-30b") if cuda else ("granite", "8-large", "128-small")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cases", nargs="+", default=[f"{s}:{kind}" for s in shapes for kind in ("chat", "text")])
+    parser.add_argument("--contenders", nargs="+", default=["lora", *PEERS], choices=[*METHODS, *PEERS])
+    parser.add_argument("--chat", help="Granite's chat rows; by default the built-in suite's.")
+    parser.add_argument("--text", help="Granite's plain text; by default the built-in suite's.")
+    parser.add_argument("--chat_batch", type=int, default=64 if cuda else 8)
+    parser.add_argument("--text_batch", type=int, default=2 if cuda else 1)
+    parser.add_argument("--length", type=int, default=2048)
+    parser.add_argument("--steps", type=int, default=10 if cuda else 4)
+    parser.add_argument("--rounds", type=int, default=1, help="The fastest round of each contender counts.")
+    parser.add_argument("--worker", nargs=3, help=argparse.SUPPRESS)
+    options = parser.parse_args(arguments)
+    if options.worker:
+        Path(options.worker[2], "result.json").write_text(json.dumps(work(options, *options.worker)))
+        return
+    print(
+        markdown(
+            [
+                [
+                    "Case",
+                    "Contender",
+                    "Tokens/s",
+                    "Whole command, s",
+                    "Peak GB",
+                    "Of product rate",
+                    "Mean loss",
+                    "Trainable",
+                ]
+            ]
+        ),
+        end="",
+    )
+    for case in options.cases:
+        rounds = [[timed_process(arguments, case, name) for name in options.contenders] for _ in range(options.rounds)]
+        for name, results in zip(options.contenders, zip(*rounds, strict=True), strict=True):
+            best = max(filter(None, results), key=lambda result: result["speed"], default=None)
+            row = "{speed:.0f} | {seconds:.0f} | {gb:.1f} | {share:.0%} | {loss:.3f} | {trainable:,}"
+            cells = row.format(gb=best["memory"] / 1e9, **best) if best else "out of memory | | | | |"
+            print(f"| {case} | {name} | {cells} |", flush=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -1,0 +1,101 @@
+import json
+
+import pytest
+import torch
+
+from moe_ft import MoEAdapter, forgetting_metric, load_examples, measure_forgetting
+from moe_ft.data.examples import Encoder
+from moe_ft.evaluation.answers import generate_answers, split_example, tool_call_is_valid
+from moe_ft.evaluation.comparison import compare
+from moe_ft.evaluation.forgetting import learning_figures
+from moe_ft.model.runner import Runner
+from tests.conftest import cli
+from tests.tiny import chat_rows, perturb, plain_loss, tiny_model, write_rows
+
+TEXTS = ["the first text", "another, longer text", "and a third"]
+METRIC = """
+import datasets, evaluate
+class Lengths(evaluate.Metric):
+    def _info(self):
+        return evaluate.MetricInfo("", "", datasets.Features(dict.fromkeys(["predictions", "references"], datasets.Value("string"))))
+    def _compute(self, predictions, references):
+        return {"references": sum(map(len, references))}
+"""
+
+
+@torch.no_grad()
+def test_the_figures_match_a_plain_loop(tokenizer):
+    adapter = perturb(MoEAdapter(tiny_model()).add_lora().unfreeze_routers(), 0.1)
+    models, examples, rows = (tiny_model(), adapter.merge()), load_examples(TEXTS, tokenizer), []
+    for example in examples:
+        old, new = (model(torch.tensor(example.ids)[None, :-1], output_router_logits=True) for model in models)
+        p, q = old.logits[0].log_softmax(-1), new.logits[0].log_softmax(-1)
+        picks = [torch.stack(output.router_logits).topk(2).indices for output in (old, new)]
+        overlap = (picks[0][..., None] == picks[1][..., None, :]).sum((2, 3)).float().mean(0) / 2
+        rows.append(torch.stack([(p.exp() * (p - q)).sum(-1), p.argmax(-1) == q.argmax(-1), overlap], 1))
+    expected = dict(zip(("kl", "top1_agreement", "routing_overlap"), torch.cat(rows).mean(0).tolist(), strict=True))
+    expected |= {
+        f"nll_{stage}": float(plain_loss(m, examples)) / sum(map(len, rows))
+        for stage, m in zip(("before", "after"), models, strict=True)
+    }
+    figures = measure_forgetting(adapter, tokenizer, {"texts": TEXTS})["texts"]
+    assert {key: figures[key] for key in expected} == pytest.approx(expected, rel=1e-3)
+    assert figures["kl_interval"][0] < figures["kl"] < figures["kl_interval"][1] and figures["kl_noise_floor"] < 1e-6
+    assert forgetting_metric().compute(predictions=TEXTS, model=adapter, tokenizer=tokenizer)["kl"] == figures["kl"]
+
+
+def test_exact_match_is_what_greedy_decoding_gives(train, tokenizer, tmp_path):
+    train(tmp_path, "--method full --replay none --report false --max_steps 25 --learning_rate 1e-2")
+    runner, rows = Runner(MoEAdapter.from_pretrained(tmp_path)), chat_rows(30, seed=9)
+    examples = load_examples(rows, tokenizer)
+    answers = generate_answers(runner, Encoder(tokenizer), [split_example(example)[0] for example in examples], 6)
+    generated = sum(answer.text == row["completion"] for answer, row in zip(answers, rows, strict=True)) / 30
+    assert (
+        learning_figures(compare(runner, runner, examples))["exact_match_after"] == pytest.approx(generated)
+        and generated > 0
+    )
+
+
+@pytest.mark.parametrize(
+    "text, valid",
+    [("no call", None), ('<tool_call>{"name": "f"}</tool_call>', True), ('[TOOL_CALLS][{"name": ', False)],
+)
+def test_tool_calls(text, valid):
+    assert tool_call_is_valid(text) is valid
+
+
+def test_metrics_and_lm_eval_tasks_reach_the_report(finished_run, tmp_path):
+    rows = chat_rows(12, seed=7)
+    test = write_rows(tmp_path / "test.jsonl", rows)
+    (tmp_path / "lengths.py").write_text(METRIC)
+    task = {
+        "task": "local",
+        "dataset_path": "json",
+        "dataset_kwargs": {"data_files": {"test": str(test)}},
+        "test_split": "test",
+    }
+    task |= {"output_type": "loglikelihood", "doc_to_text": "prompt", "doc_to_target": "completion"}
+    (tmp_path / "task.yaml").write_text(json.dumps(task | {"metric_list": [{"metric": "perplexity"}]}))
+    flags = "--metrics", tmp_path / "lengths.py", "--tasks", tmp_path / "task.yaml", "--eval_tokens 20"
+    assert cli("eval --model", finished_run, "--eval_data", test, *flags, "--output_dir", tmp_path / "out") == 0
+    scores = json.loads((tmp_path / "out/report.json").read_text())["scores"]
+    assert scores["lengths: references"]["after"] == sum(len(row["completion"]) for row in rows)
+    assert scores["local: perplexity"]["after"] != scores["local: perplexity"]["before"]
+    assert "local: perplexity" in (tmp_path / "out/report.html").read_text()
+
+
+@torch.no_grad()
+def test_inspect_matches_the_routers_own_picks(base, tokenizer, tmp_path):
+    files = [
+        write_rows(tmp_path / f"{name}.jsonl", [{"text": text}]) for name, text in (("a", "a" * 30), ("b", TEXTS[1]))
+    ]
+    assert cli("inspect --dtype float32 --model", base, "--data", *files, "--output_dir", tmp_path / "out") == 0
+    found = json.loads((tmp_path / "out/report.json").read_text())["inspection"]
+    ids = torch.tensor(load_examples(TEXTS[1:2], tokenizer)[0].ids)[None]
+    picks = [logits.topk(2).indices.flatten() for logits in tiny_model()(ids, output_router_logits=True).router_logits]
+    expected = torch.stack([own.bincount(minlength=8) / len(own) for own in picks])
+    torch.testing.assert_close(torch.tensor(found["domains"]["b"]["hit_rate"]), expected, atol=1e-4, rtol=0)
+    assert found["overlap"]["a"]["a"] == pytest.approx(1) and found["overlap"]["a"]["b"] < 0.7
+    assert found["domains"]["a"]["capacity_drops"]["1.0"] > found["domains"]["a"]["capacity_drops"]["2.0"] > 0
+    losses = [bucket["nll_before"] for bucket in found["difficulty"]["buckets"]]
+    assert losses == sorted(losses) and "The router" in found["difficulty"]["verdict"]

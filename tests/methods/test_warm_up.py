@@ -1,0 +1,70 @@
+import pytest
+import torch
+
+from moe_ft import MoEAdapter, MoETrainer, MoETrainingArguments, load_examples, measure_forgetting
+from moe_ft.methods.auto import choose_method
+from moe_ft.methods.presets import top_experts
+from moe_ft.model.runner import Runner
+from moe_ft.routing.usage import measure_usage
+from tests.tiny import ROUTING_KINDS, tiny_model
+
+NEW = [str(7**power) for power in range(20, 60)]
+OLD = [
+    " ".join(
+        word[shift:] + word[:shift] for word in ["the", "quick", "brown", "fox", "jumps", "over", "a", "lazy", "dog"]
+    )
+    + "abcdefgh"[shift] * n
+    for shift in range(5)
+    for n in range(8)
+]
+
+
+def prepared(family, tokenizer, replay=OLD):
+    adapter = MoEAdapter(tiny_model(family, hidden_size=64)).add_experts(2)
+    adapter.replay = list(load_examples(replay, tokenizer))
+    return adapter
+
+
+def new_picks(adapter, tokenizer, rows):
+    examples = load_examples(rows, tokenizer)
+    return measure_usage(Runner(adapter), examples).picks[:, 8:] / examples.lengths.sum()
+
+
+@pytest.mark.parametrize("family", ROUTING_KINDS)
+def test_new_experts_take_new_tokens_and_stay_out_of_the_way(family, tokenizer, tmp_path):
+    adapter = prepared(family, tokenizer)
+    figures = adapter.warm_up(NEW, tokenizer)
+    assert figures["imitate"]["error_after"] < figures["imitate"]["error_before"]
+    args = MoETrainingArguments(tmp_path, max_steps=15, learning_rate=3e-3, save_strategy="no", disable_tqdm=True)
+    MoETrainer(adapter.model, args, NEW, processing_class=tokenizer).train()
+    unseen = new_picks(adapter, tokenizer, [str(3**power) for power in range(60, 70)])
+    assert unseen[0].sum() > 0.5 and new_picks(adapter, tokenizer, ["a brown dog jumps over the lazy fox"]).sum() < 0.05
+    assert unseen[0].min() > 0.1 and unseen[0].max() < 0.9  # each has its own tokens, so they are not twins
+
+
+def test_warm_up_forgets_less_than_cloning(tokenizer):
+    def moved(**options):
+        adapter = prepared("granitemoe", tokenizer)
+        adapter.warm_up(NEW, tokenizer, **options)
+        return measure_forgetting(adapter, tokenizer, {"old": OLD})["old"]["kl"]
+
+    assert moved() < 0.1 * moved(steps=())
+
+
+@pytest.mark.parametrize("replay, method", [(OLD, "lora+plugin"), ([str(3**power) for power in range(40, 90)], "lora")])
+def test_auto_adds_experts_only_for_data_that_routers_can_tell_apart(replay, method, tokenizer):
+    warm_up = prepared("granitemoe", tokenizer, replay).start_warm_up(load_examples(NEW, tokenizer))
+    chosen, reason = choose_method(warm_up, retains=True)
+    assert chosen == method and "% of the new tokens" in reason
+
+
+def test_layers_that_were_not_chosen_stay_dormant(tokenizer):
+    adapter = MoEAdapter(tiny_model("glm4_moe", num_hidden_layers=3)).add_experts(2, layers=2)
+    adapter.warm_up(NEW, tokenizer, replay=None)
+    assert new_picks(adapter, tokenizer, NEW).sum(1).bool().tolist() == [False, True]
+
+
+def test_top_p_takes_the_fewest_experts_that_reach_it():
+    layers = MoEAdapter(tiny_model()).layers
+    scores = torch.tensor([[5.0, 30, 10, 20, 15, 10, 5, 5], [1] * 8])
+    assert top_experts(layers, scores, 0.5) == {0: [1, 3], 1: [0, 1, 2, 3]}

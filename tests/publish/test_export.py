@@ -1,0 +1,99 @@
+import json
+
+import pytest
+import torch
+from peft import PeftModel
+from safetensors.torch import load_file, save_file
+from torch.testing import assert_close
+from transformers import AutoModelForCausalLM
+
+from moe_ft import MoEAdapter, UserError
+from moe_ft.model import writer
+from moe_ft.publish import export as exporting
+from moe_ft.publish.export import export
+from tests.tiny import logits, perturb, save_tiny
+
+# One MoE layer's tensors as the published checkpoints name them, which is how vLLM and llama.cpp look them up.
+PUBLISHED = {
+    "qwen3_moe": [
+        "mlp.gate.weight",
+        *(f"mlp.experts.{e}.{m}_proj.weight" for e in range(10) for m in ("gate", "up", "down")),
+    ],
+    "mixtral": [
+        "block_sparse_moe.gate.weight",
+        *(f"block_sparse_moe.experts.{e}.w{m}.weight" for e in range(10) for m in "123"),
+    ],
+    "gpt_oss": [
+        "mlp.router.weight",
+        "mlp.router.bias",
+        *(f"mlp.experts.{m}_proj{b}" for m in ("gate_up", "down") for b in ("", "_bias")),
+    ],
+    "granitemoe": [f"block_sparse_moe.{name}.weight" for name in ("router.layer", "input_linear", "output_linear")],
+}
+
+
+def trained(base, folder, build):
+    adapter = perturb(build(MoEAdapter(AutoModelForCausalLM.from_pretrained(base))))
+    adapter.save_pretrained(folder)
+    return adapter
+
+
+@pytest.mark.parametrize("family", PUBLISHED)
+def test_a_grown_export_has_the_published_names(family, tmp_path):
+    base = save_tiny(tmp_path / "base", family)
+    trained(base, tmp_path / "run", lambda adapter: adapter.add_experts(2))
+    export(tmp_path / "run", tmp_path / "export")
+    names = {
+        key.removeprefix("model.layers.1.")
+        for key in load_file(tmp_path / "export/model.safetensors")
+        if "layers.1." in key
+    }
+    assert {name for name in names if "attn" not in name and "norm" not in name} == set(PUBLISHED[family])
+    old, new = (json.loads((folder / "config.json").read_text()) for folder in (base, tmp_path / "export"))
+    assert old.keys() == new.keys() and [new[key] for key in old if old[key] != new[key]] == [10]
+
+
+def test_shards_extra_tensors_and_companion_files(tmp_path, monkeypatch):
+    base = save_tiny(tmp_path / "base")
+    save_file(
+        load_file(base / "model.safetensors") | {"mtp.head": torch.ones(3)},
+        base / "model.safetensors",
+        {"format": "pt"},
+    )
+    adapter = trained(base, tmp_path / "run", MoEAdapter.add_lora)
+    monkeypatch.setattr(writer, "SHARD_BYTES", 60_000)
+    export(tmp_path / "run", tmp_path / "export")
+    index = json.loads((tmp_path / "export/model.safetensors.index.json").read_text())["weight_map"]
+    assert "mtp.head" in index and len(set(index.values())) > 2
+    assert_close(
+        logits(AutoModelForCausalLM.from_pretrained(tmp_path / "export")), logits(adapter.model), atol=1e-5, rtol=1e-4
+    )
+    for name in ("tokenizer.json", "chat_template.jinja", "generation_config.json"):
+        assert (base / name).read_bytes() == (tmp_path / "export" / name).read_bytes()
+    assert str(tmp_path) not in (tmp_path / "export/README.md").read_text()
+
+
+def test_a_failed_export_leaves_nothing(finished_run, tmp_path, monkeypatch):
+    monkeypatch.delattr(exporting, "write_card")
+    with pytest.raises(NameError):
+        export(finished_run, tmp_path / "export")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    "family, width",
+    [("granitemoe", 24), ("mixtral", 16), ("qwen3_moe", 32), ("gpt_oss", 24), ("gpt_oss", 32), ("deepseek_v3", 24)],
+)
+def test_stock_peft_reproduces_a_lora_run(family, width, tmp_path):
+    base = save_tiny(tmp_path / "base", family, intermediate_size=width, moe_intermediate_size=width)
+    adapter = trained(base, tmp_path / "run", lambda adapter: adapter.add_lora(rank=3, experts={1: [0, 2, 5]}))
+    export(tmp_path / "run", tmp_path / "peft", "peft")
+    loaded = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), tmp_path / "peft")
+    assert_close(logits(loaded), logits(adapter.model), atol=1e-5, rtol=1e-4)
+
+
+def test_peft_never_gets_half_an_overlay(base, finished_run, tmp_path):
+    with pytest.raises(UserError, match="LoRA alone"):
+        export(finished_run, tmp_path / "peft", "peft")
+    with pytest.raises((KeyError, ValueError), match="MOE_FT_OVERLAY"):
+        PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), finished_run)

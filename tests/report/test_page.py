@@ -1,0 +1,51 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+from playwright.sync_api import sync_playwright
+
+from moe_ft.report.page import write_report
+
+MARKUP = '<img src=x onerror="document.title=1">$\\frac$ [bold]'
+
+
+@pytest.fixture
+def report(finished_run):
+    return json.loads((finished_run / "report.json").read_text())
+
+
+def test_a_large_model_stays_under_3_mb(report, tmp_path):
+    rng = np.random.default_rng(0)
+
+    def rates():
+        return rng.dirichlet(np.ones(256), 60).tolist()
+
+    report |= {"layers": list(range(60)), "training_hit_rate": rates()}
+    report["routing"] = {
+        name: {"before": rates(), "after": rates(), "drift": rng.random(60).tolist()} for name in report["routing"]
+    }
+    report["history"] = [{"step": step, "loss": rng.random()} for step in range(50_000)]
+    write_report(report, tmp_path)
+    assert (tmp_path / "report.html").stat().st_size < 3e6
+
+
+def test_in_a_browser_the_page_is_offline_and_text_stays_text(report, tmp_path):
+    browser_path = shutil.which("chromium") or shutil.which("google-chrome") or pytest.skip("needs Chromium on PATH")
+    report["model"] = report["answers"]["rows"][0]["after"] = MARKUP
+    for part in ("original", "routing"):
+        report[part][MARKUP] = report[part].pop("code")
+    write_report(report, tmp_path)
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=browser_path).new_page(
+            viewport={"width": 1000, "height": 800}
+        )
+        requests = []
+        page.on("request", lambda request: requests.append(request.url))
+        page.goto((tmp_path / "report.html").as_uri())
+        text = page.inner_text("body")
+        assert text.count(MARKUP) >= 3 and page.title() != "1"
+        assert text.index("the new domain: loss went") < text.index("Loss before")
+        assert page.evaluate("document.images.length > 8 && [...document.images].every(image => image.naturalWidth)")
+        assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+    assert [url for url in requests if not url.startswith("data:")] == [(tmp_path / "report.html").as_uri()]

@@ -1,0 +1,136 @@
+import json
+
+import pytest
+import torch
+
+from moe_ft import MoEAdapter, measure_forgetting
+from moe_ft.callbacks import AnchorCallback
+from moe_ft.data.examples import Encoder
+from moe_ft.data.suite import built_in_suite
+from moe_ft.example import repeats_itself
+from moe_ft.model.runner import Runner
+from moe_ft.report.verdict import forgetting
+from moe_ft.retention import sampling
+from moe_ft.retention.memory import Teacher
+from moe_ft.retention.replay import gather_replay, replay_budget
+from moe_ft.retention.selection import unlike
+from moe_ft.retention.shield import Damper
+from tests.callbacks.trainers import fit
+from tests.conftest import cli, train_flags
+from tests.tiny import logits, perturb, random_examples, tiny_model, write_rows
+
+DIGITS = [{"text": str(7**power)} for power in range(20, 60)]
+
+
+def test_samples_are_broad_cached_and_keyed_by_the_weights(tokenizer, monkeypatch):
+    runner, encoder = Runner(tiny_model()), Encoder(tokenizer)
+    samples = sampling.sample_replay(runner, encoder, 1500, "one")
+    assert {sample.has_prompt or tokenizer.decode(sample.ids).startswith("<|user|>") for sample in samples} == {
+        True,
+        False,
+    }
+    assert not any(repeats_itself(sample.ids.tolist()) for sample in samples)
+    monkeypatch.delattr(sampling, "_write")
+    assert [s.ids.tolist() for s in sampling.sample_replay(runner, encoder, 1500, "one")] == [
+        s.ids.tolist() for s in samples
+    ]
+    with pytest.raises(NameError):
+        sampling.sample_replay(runner, encoder, 1500, "another")
+
+
+def test_thinking_and_tools_are_sampled_where_the_template_has_them(tokenizer):
+    tokenizer.chat_template = (
+        "{% if tools %}TOOLS{% endif %}" + tokenizer.chat_template + "{% if enable_thinking %}THINK{% endif %}"
+    )
+    texts = [
+        tokenizer.decode(s.ids) for s in sampling.sample_replay(Runner(tiny_model()), Encoder(tokenizer), 2000, "x")
+    ]
+    assert any("TOOLS" in text for text in texts)
+    assert {"THINK" in text for text in texts if "<|assistant|>" in text} == {True, False}
+
+
+def test_replay_grows_with_the_run():
+    assert replay_budget(1000) < replay_budget(2_000_000) < replay_budget(10**10) == replay_budget(10**11)
+
+
+def test_what_is_measured_is_never_replayed(tokenizer):
+    encoder = Encoder(tokenizer)
+    own = encoder.load(
+        [built_in_suite(encoder)["prose"][0], "a passage that is also measured", "only ever replayed, 123"]
+    )
+    replay = gather_replay(
+        tiny_model(), encoder, encoder.load(DIGITS), 5000, [own], encoder.load(["See a passage that is also measured."])
+    )
+    assert [any(sample.ids.tolist() == row.ids.tolist() for sample in replay) for row in own] == [False, False, True]
+
+
+def test_samples_like_the_new_data_are_left_out(tokenizer):
+    encoder = Encoder(tokenizer)
+    alike, other = encoder.load([str(3**70), "Quite another kind of text."])
+    assert unlike([alike, other], encoder.load([*DIGITS, "+"])[:40]) == [other]
+
+
+def test_cached_states_give_the_plain_kl():
+    adapter, examples = perturb(MoEAdapter(tiny_model()).add_lora()), random_examples()
+    total = 0
+    for example in examples:
+        ids = torch.tensor(example.ids)[None]
+        tuned, base = (logits(model, ids)[0, :-1].log_softmax(-1) for model in (adapter.model, tiny_model()))
+        total += float((base.exp() * (base - tuned)).sum(-1)[example.labelled[1:]].sum())
+    measured = Teacher.record(Runner.base_of(adapter), examples).mean_divergence(Runner(adapter))
+    assert measured == pytest.approx(total / sum(example.label_count for example in examples), rel=1e-2)
+
+
+def test_the_anchor_works_in_a_stock_trainer(tokenizer, tmp_path):
+    def moved(*callbacks):
+        model = tiny_model()
+        fit(model, tmp_path, list(callbacks), max_steps=20)
+        return measure_forgetting(model, tokenizer, {"digits": DIGITS[30:]}, tiny_model())["digits"]["kl"]
+
+    assert moved(AnchorCallback(DIGITS[:30])) < 0.5 * moved()
+
+
+@pytest.mark.parametrize("method", ["lora", "experts", "full"])
+def test_default_retention_forgets_less(method, train, tmp_path):
+    flags = f"--method {method} --max_steps 30 --learning_rate 1e-2 --replay_tokens 3000"
+    kept, plain = train(tmp_path / "kept", flags), train(tmp_path / "plain", flags, "--replay none")
+    assert forgetting(kept) < 0.7 * forgetting(plain) and kept["new"]["nll_change"] < 0
+
+
+def test_the_damper_spares_quiet_directions():
+    samples = torch.randn(4000, 8, generator=torch.Generator().manual_seed(0)) * torch.tensor([30.0, *[1] * 7])
+    gains = Damper.fit(samples)(torch.eye(8)).diagonal()
+    assert gains[0] < 0.2 and gains[1:].min() > 0.9
+
+
+def test_the_budget_is_kept(train, tmp_path):
+    flags = "--method lora --max_steps 24 --learning_rate 2e-2"
+    free = train(tmp_path / "free", flags, "--max_forgetting 100")["training"]["budget"]
+    tight = train(tmp_path / "tight", flags, f"--max_forgetting {free['kl'] / 3}")
+    assert tight["training"]["budget"]["met"] and tight["training"]["budget"]["kl"] <= free["kl"] / 3
+    assert len({entry["anchor/weight"] for entry in tight["history"] if "anchor/weight" in entry}) > 1
+
+
+def test_an_impossible_budget_is_said(train, tmp_path, capsys):
+    assert not train(tmp_path, "--method lora --max_forgetting 1e-12")["training"]["budget"]["met"]
+    assert "No checkpoint that learned something" in capsys.readouterr().out
+
+
+def test_replay_that_is_all_measured_is_refused(base, data, tmp_path, refused):
+    digits = write_rows(tmp_path / "digits.jsonl", DIGITS)
+    assert "must differ" in refused(
+        train_flags(base, data, tmp_path / "run", "--replay", digits, f"--original_data d={digits}")
+    )
+
+
+@pytest.mark.parametrize("from_export", [False, True])
+def test_a_run_builds_on_an_earlier_one(from_export, finished_run, train, tmp_path):
+    assert cli("export", finished_run, "--to", tmp_path / "first") == 0
+    model, flags = (tmp_path / "first", ["--earlier_runs", finished_run]) if from_export else (finished_run, [])
+    report = train(
+        tmp_path / "next", "--method plugin", *flags, model=model, data=write_rows(tmp_path / "digits.jsonl", DIGITS)
+    )
+    earlier = json.loads((finished_run / "report.json").read_text())["new"]
+    assert report["original"]["earlier: run"]["nll_before"] == pytest.approx(earlier["nll_after"], abs=1e-3)
+    assert cli("export", (tmp_path / "next").rename(tmp_path / "moved"), "--to", tmp_path / "second") == 0
+    assert json.loads((tmp_path / "second/config.json").read_text())["num_local_experts"] == 12
