@@ -85,7 +85,8 @@ class Benchmark:
 
     def cached(self, name: str, compute: Any) -> dict[str, Any]:
         options = self.options
-        protocol = f"{Path(options.model).name}-{options.steps}-{options.test_steps}-{options.eval_tokens}-{options.peer_engine}"
+        settings = Path(options.model).name, options.steps, options.test_steps, options.eval_tokens, options.peer_engine
+        protocol = "-".join(map(str, settings))
         path = options.output_dir / protocol / f"{name.replace(':', '')}.json"
         if not path.exists():
             write_json(path, compute())

@@ -157,7 +157,7 @@ def work(options: argparse.Namespace, case: str, contender: str, folder: str) ->
         )
     trainer.add_callback(clock)
     loss = trainer.train().training_loss
-    # The first step pays for fresh memory and compilation. Grouping reorders rows, so there it counts as an average one.
+    # The first step pays for fresh memory and compilation. With rows reordered, it counts as an average one.
     first = [examples[place] for place in next(iter(GlobalBatches(len(examples), batch, None)))]
     total = sum(map(len, examples))
     timed = total * (1 - 1 / options.steps) if contender == "trl-grouped" else total - sum(map(len, first))

@@ -8,7 +8,7 @@ from moe_ft.routing.tap import tap_router
 
 
 class RouterNoiseCallback(RoutedCallback):
-    """Adds Gaussian noise to router logits. Its deviation falls linearly from `std` to 0 at the step or share `until`."""
+    """Adds Gaussian noise to router logits. Its deviation falls from `std` to 0 at the step or share `until`."""
 
     per_token = True
 

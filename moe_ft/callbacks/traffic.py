@@ -33,7 +33,7 @@ class _AllToAllTimer(TorchDispatchMode):
 
 
 class ExpertTrafficCallback(MoECallback):
-    """Logs the share of a step spent in all-to-all traffic. Timing stalls the device, so one step in `every` is timed."""
+    """Logs all-to-all traffic's share of a step. Timing stalls the device, so one step in `every` is timed."""
 
     def __init__(self, every: int = 50) -> None:
         self.every = every

@@ -45,7 +45,6 @@ def main(argv: list[str]) -> None:
     for title, parts in (("Training", shapes.training(work)), ("Serving in bfloat16", shapes.serving(2, work.tokens))):
         rows = [[name, f"{value / GB:.2f}"] for name, value in (parts | {"total": sum(parts.values())}).items()]
         print_rows([[title, "GB"], *rows])
-    print(
-        f"That is for {work.tokens} tokens a pass on {work.device}, {'with' if work.checkpointing else 'without'} activation checkpointing."
-    )
+    checkpointing = "with" if work.checkpointing else "without"
+    print(f"That is for {work.tokens} tokens a pass on {work.device}, {checkpointing} activation checkpointing.")
     print(plan.advice)

@@ -133,7 +133,8 @@ def _read_table(path: Path) -> Iterator[Row]:
                     header = _checked_header(place, cells)
                 elif any(cell.strip() for cell in cells[len(header) :]):
                     raise UserError(
-                        f"{place}: {len(cells)} cells under a header of {len(header)}. Quote cells that hold {delimiter!r}, and put the header first."
+                        f"{place}: {len(cells)} cells under a header of {len(header)}. "
+                        f"Quote cells that hold {delimiter!r}, and put the header first."
                     )
                 elif [cell.strip().lower() for cell in cells] == header:
                     yield place, None  # the header again, from joined files

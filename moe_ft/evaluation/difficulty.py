@@ -28,7 +28,8 @@ def difficulty_buckets(comparisons: Sequence[Comparison]) -> dict[str, Any] | No
     if abs(correlation) < _NOTABLE:
         verdict = "The router does not tell easy tokens from hard ones: it is about equally sure of both"
     else:
-        verdict = f"The router tells easy tokens from hard ones: it is {'less' if correlation > 0 else 'more'} sure on hard ones"
+        degree = "less" if correlation > 0 else "more"
+        verdict = f"The router tells easy tokens from hard ones: it is {degree} sure on hard ones"
     return {
         "buckets": buckets,
         "correlation": correlation,

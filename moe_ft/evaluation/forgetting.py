@@ -37,7 +37,7 @@ def _losses(comparison: Comparison) -> dict[str, Any]:
 
 
 def learning_figures(comparison: Comparison) -> dict[str, Any]:
-    """An exact match is an answer whose every token is the model's first choice, which is what greedy decoding gives."""
+    """An exact match is an answer whose every token is the model's first choice, as in greedy decoding."""
     answers = np.array([example.has_prompt for example in comparison.examples])
     if not answers.any():
         return _losses(comparison) | {"exact_match_before": None, "exact_match_after": None}

@@ -56,7 +56,7 @@ class WarmUp:
         self._inputs = self._observe()
 
     def _run_sample(self, title: str) -> None:
-        for _ in self.runner.sweep(ranks.my_share(self.sample), title):
+        for _ in self.runner.sweep(self.sample, title):
             pass
 
     @contextmanager
@@ -157,7 +157,7 @@ class WarmUp:
             self._run_sample("Warm-up: reading the displaced experts")
         mine = {}
         for place, layer in enumerate(self.active):
-            parts = [part for theirs in ranks.from_all(lessons.pop(layer.index)) for part in theirs]
+            parts = ranks.join_shares(lessons.pop(layer.index))
             if place % ranks.world_size() == ranks.rank():
                 mine[layer] = [torch.cat(column).to(self.device) for column in zip(*parts, strict=True)]
         errors = ranks.join_shares(

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-_CHUNK_LOGITS = {"cpu": 1 << 23, "cuda": 1 << 27}
+_CHUNK_LOGITS = {"cpu": 1 << 23, "cuda": 1 << 26}
 
 
 @dataclass(frozen=True)

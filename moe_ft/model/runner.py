@@ -125,16 +125,21 @@ class Runner:
         return hidden, Head(seen[1], seen[2], self.traits.logit_scale, self.traits.logit_cap)
 
     def sweep(self, examples: Sequence[Example], title: str | None = None) -> Iterator[tuple[Batch, Tensor, Head]]:
-        """Run this rank's examples without gradients. Fillers are run but not returned."""
-        for batch in track(self.batches(examples), title, "batch"):
+        """Run examples without gradients. Ranks take turns at whole batches, so their number changes no batch.
+
+        A rank whose turn finds no batch left runs a filler, which has no members.
+        """
+        packed = self.traits.packs
+        groups = split_by_budget(examples, self.token_budget, packed, self.share_prefixes)
+        for group in track(ranks.my_share(groups + [[]] * (-len(groups) % ranks.world_size())), title, "batch"):
+            batch = make_batch(examples, group, self.device, packed, self.share_prefixes) if group else self._filler()
             with self.inference():
                 hidden, head = self.forward(batch)
-            if batch.members:
-                yield batch, hidden, head
+            yield batch, hidden, head
 
     def mean_loss(self, examples: Sequence[Example]) -> float:
         """Nats per labelled token, with the work split between ranks."""
-        mine = sum(float(head.cross_entropy(h, b.targets)) for b, h, head in self.sweep(ranks.my_share(examples)))
+        mine = sum(float(head.cross_entropy(h, b.targets)) for b, h, head in self.sweep(examples) if b.members)
         return sum(ranks.from_all(mine)) / sum(example.label_count for example in examples)
 
     def _probe_logits(self) -> None:

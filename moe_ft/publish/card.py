@@ -16,8 +16,9 @@ from moe_ft.report.tables import figure_rows
 
 PLOT_FILE = "forgetting.png"
 _PUBLIC_SETTINGS = (
-    "router", "layers", "lora_rank", "new_experts", "top_p", "quantize", "max_length", "anchor_weight", "max_forgetting",
-    "balance", "learning_rate", "per_device_train_batch_size", "gradient_accumulation_steps", "num_train_epochs", "seed",
+    "router", "layers", "lora_rank", "new_experts", "top_p", "quantize", "max_length", "anchor_weight",
+    "max_forgetting", "balance", "learning_rate", "per_device_train_batch_size", "gradient_accumulation_steps",
+    "num_train_epochs", "seed",
 )  # fmt: skip
 _LOADERS = {
     "merged": [
@@ -92,7 +93,9 @@ def write_card(run: Path, folder: Path, format: str, base_folder: Path | None, r
     lines += [line.format(name=name, base=base or "BASE_MODEL") for line in _LOADERS[format]]
     lines += [
         'turns = [{"role": "user", "content": "Hello"}]',
-        'text = tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False) if tokenizer.chat_template else "Hello"',
+        'text = "Hello"',
+        "if tokenizer.chat_template:",
+        "    text = tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False)",
         'inputs = tokenizer(text, add_special_tokens=False, return_tensors="pt").to(model.device)',
         "print(tokenizer.decode(model.generate(**inputs, max_new_tokens=32)[0]))",
         "```",

@@ -31,7 +31,7 @@ def export(
     trust_remote_code: bool = False,
     repo_id: str | None = None,
 ) -> None:
-    """`merged` is a stock checkpoint and `peft` a stock adapter. `repo_id` is the name that the card's example loads."""
+    """`merged` is a stock checkpoint and `peft` a stock adapter. `repo_id` is what the card's example loads."""
     if format not in ("merged", "peft"):
         raise UserError(f"The format is merged or peft, not {format}.")
     require_unused(to)

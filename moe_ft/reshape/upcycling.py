@@ -1,4 +1,4 @@
-"""Turns a dense model's MLPs into experts that are all copies, which keeps its predictions whatever the router picks."""
+"""Turns a dense model's MLPs into copies as experts, which keeps its predictions whatever the router picks."""
 
 import json
 from collections.abc import Callable
@@ -55,7 +55,7 @@ def upcycle(
         groups = len(job.domains) if grouped else 1
         if grouped and (groups < 2 or experts % groups or experts // groups < max(top_k, 2)):
             raise UserError(
-                "--grouped needs two or more --data sources, each with an equal group of at least --top_k (and 2) experts."
+                "--grouped needs two or more --data sources, with equal groups of --top_k (and 2) or more experts."
             )
         if not 1 <= top_k < experts:
             raise UserError(f"--top_k must be at least 1 and below --experts, not {top_k} of {experts}.")

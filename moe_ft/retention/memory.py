@@ -1,5 +1,6 @@
 """What one pass of the base model over the replay leaves for the rest of the run."""
 
+from collections import ChainMap
 from collections.abc import Sequence
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field, replace
@@ -33,14 +34,14 @@ class Teacher:
 
     @classmethod
     def record(cls, base: Runner, examples: Sequence[Example], title: str | None = None) -> "Teacher":
-        mine = ranks.my_share(examples) or list(examples[:1])
-        states: list[Any] = [None] * len(mine)
-        for batch, hidden, head in base.sweep(mine, title):  # noqa: B007 - every batch has the same head
-            for member, own in zip(batch.members, hidden.cpu().split(batch.label_counts), strict=True):
-                states[member] = own.clone()
+        mine: dict[int, Tensor] = {}
+        for batch, hidden, head in base.sweep(examples, title):  # noqa: B007 - every batch has the same head
+            if batch.members:
+                mine.update(zip(batch.members, map(torch.clone, hidden.cpu().split(batch.label_counts)), strict=True))
         if head.weight.requires_grad:  # a model without an overlay is about to change
             head = replace(head, weight=head.weight.detach().clone())
-        return cls(list(examples), ranks.join_shares(states[: len(ranks.my_share(examples))]), head)
+        states = ChainMap(*ranks.from_all(mine))
+        return cls(list(examples), [states[place] for place in range(len(examples))], head)
 
     def divergence(self, student: Runner, chosen: Sequence[int], batch: Batch) -> Tensor:
         """Summed KL on a batch that was made from the `chosen` examples."""

@@ -29,18 +29,18 @@ class Reservoir:
     """A bounded, even sample of rows, on the CPU. Reservoirs of one size fed alike keep the same rows."""
 
     def __init__(self, capacity: int, expected: int) -> None:
-        self.capacity, self.rate = max(capacity // ranks.world_size(), 1), min(1.0, capacity / max(expected, 1))
+        self.rate = min(1.0, capacity / max(expected, 1))
         self.parts: list[Tensor] = []
 
     def add(self, rows: Tensor) -> None:
-        count = min(round(len(rows) * self.rate), self.capacity - sum(map(len, self.parts)))
+        count = round(len(rows) * self.rate)
         chosen = torch.linspace(0, len(rows) - 1, count, device=rows.device).long()
         self.parts.append(rows.detach()[chosen].cpu())
 
     def pop(self) -> Tensor:
-        """The rows of all ranks."""
+        """The rows of all ranks, in the order of a sweep."""
         parts, self.parts = self.parts, []
-        return torch.cat([part for theirs in ranks.from_all(parts) for part in theirs])
+        return torch.cat(ranks.join_shares(parts))
 
 
 @dataclass

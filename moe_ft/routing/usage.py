@@ -66,7 +66,7 @@ def measure_usage(runner: Runner, examples: Sequence[Example], title: str = "Pro
     layers = find_layers(runner.model)
     totals = torch.zeros(2, len(layers), layers[0].width, device=runner.device)
     with watch_routing(layers) as latest:
-        for batch, _, _ in runner.sweep(ranks.my_share(examples), title):
+        for batch, _, _ in runner.sweep(examples, title):
             for place, layer in enumerate(layers):
                 _, picks, weights = latest[layer.index]
                 totals[0, place] += count_picks(picks, weights, batch.uses, layer.width)

@@ -11,9 +11,9 @@ from moe_ft.model.overlay import Overlay
 from moe_ft.model.runner import DEFAULT_TOKEN_BUDGET
 
 GB = 1e9
-USABLE = 0.92  # of the machine's memory
+USABLE = {"cpu": 0.92, "cuda": 0.98}  # of the memory; the operating system needs its share of a CPU's
 _RUNTIME_BYTES = {"cpu": 0.75 * GB, "cuda": 1.0 * GB}  # the interpreter and libraries, or the CUDA context
-_LOGIT_BYTES = {"cpu": 0.17 * GB, "cuda": 2.1 * GB}  # a chunk of logits, its softmax and their gradients
+_LOGIT_BYTES = {"cpu": 0.17 * GB, "cuda": 1.1 * GB}  # a chunk of logits, its softmax and their gradients
 _ALLOCATOR_SLACK = 1.15
 _MIN_BUDGET = 256
 
@@ -105,7 +105,7 @@ class Shapes:
         }
 
     def fits(self, work: Workload, memory: float) -> bool:
-        return sum(self.training(work).values()) <= USABLE * memory
+        return sum(self.training(work).values()) <= USABLE.get(work.device, 0.9) * memory
 
     def fitted(self, work: Workload, memory: float, longest: int, may_split: bool, may_checkpoint: bool) -> Workload:
         """Smaller passes cost little, so they come before checkpointing, which repeats the forward pass."""
@@ -133,7 +133,7 @@ def fit_to_memory(model: Any, args: Any, longest: int) -> None:
         expert_bytes=stored / shapes.experts,
         tokens=args.token_budget or DEFAULT_TOKEN_BUDGET.get(device.type, 2048),
         checkpointing=bool(args.activation_checkpointing),
-        optimizer=str(args.optim).lower(),
+        optimizer=args.optim.value,
         retention=args.replay != "none",
         shards=ranks.world_size() if ranks.is_sharded(model) else 1,
     )

@@ -89,7 +89,7 @@ class Planner:
 
     def plan(self, longest: int, step_tokens: int | None = None) -> Plan:
         """`longest` is the longest example, which no pass can be smaller than."""
-        settings, optimizer = self.settings, str(self.args.optim).lower()
+        settings, optimizer = self.settings, self.args.optim.value
         shapes = self._shapes(settings)
         work = self._work(shapes, settings, optimizer, longest, step_tokens)
         plan = Plan(shapes, work, self.memory, shapes.fits(work, self.memory), None)

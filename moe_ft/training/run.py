@@ -80,7 +80,7 @@ class Run:
         shards = max(settings.fsdp_size, settings.ep_size)
         if self.sharded and (shards != ranks.world_size() or shards % settings.ep_size):
             raise UserError(
-                f"--fsdp_size {settings.fsdp_size} with --ep_size {settings.ep_size} needs exactly {shards} processes, a "
+                f"--fsdp_size {settings.fsdp_size} with --ep_size {settings.ep_size} needs {shards} processes, a "
                 f"multiple of --ep_size; there are {ranks.world_size()}. Start them with torchrun or accelerate launch."
             )
         if self.sharded and (settings.quantize or settings.tasks or args.fp16):

@@ -29,13 +29,13 @@ from moe_ft.training.checkpoints import Interrupted, StopOnSignal, optimizer_fil
 from moe_ft.training.controls import retention_callbacks, routing_callbacks
 from moe_ft.training.memory_plan import fit_to_memory
 
-# In order of precedence: a given --learning_rate is for the first piece that trains, and the rest keep their ratio.
+# A given --learning_rate is for the first of these pieces that trains, and the rest keep their ratio to it.
 LEARNING_RATES = {"lora": 1e-3, "plugin": 3e-4, "rows": 3e-5, "selected": 1e-4, "copy": 1e-4}
 _WHOLE_MODEL_RATE = 2e-5
 
 
 class MoETrainer(Trainer):
-    """Takes raw or tokenised data of any supported kind, packs each step, and installs retention and routing controls."""
+    """Takes raw or tokenised data, packs each step, and installs retention and routing controls."""
 
     def __init__(
         self,
@@ -83,9 +83,7 @@ class MoETrainer(Trainer):
         layer = self.adapter.layers[0]
         routes_learn = any(trainable_router_tensors(self.model, other) for other in self.adapter.layers)
         if routes_learn and has_constant_weights(self.model, layer):
-            say(
-                "Warning: this model routes to one expert with a weight of 1, so the task loss cannot train its routers."
-            )
+            say("Warning: this model picks one expert with a weight of 1, so the task loss cannot train its routers.")
 
     def planned_work(self) -> tuple[int, int]:
         """The run's steps, and about how many tokens it will compute once shared prefixes are left out."""

@@ -52,7 +52,7 @@ def test_figures_reach_trackers_and_the_file_without_an_adapter(kind, family, tm
     fit(model, tmp_path, [tracker, *every_callback()], kind)
     assert set(KEYS) <= tracker.keys
     assert set(KEYS) <= set(json.loads((tmp_path / "metrics.jsonl").read_text().splitlines()[3]))
-    assert model.config.output_router_logits is False if hasattr(model.config, "output_router_logits") else True
+    assert not getattr(model.config, "output_router_logits", False)
     assert torch.equal(logits(model.train()), logits(model))
     assert model.generate(torch.tensor([[5, 6]]), min_new_tokens=2, max_new_tokens=2).shape == (1, 4)
 

@@ -14,10 +14,12 @@ from tests.tiny import chat_rows, perturb, plain_loss, tiny_model, write_rows
 
 TEXTS = ["the first text", "another, longer text", "and a third"]
 METRIC = """
-import datasets, evaluate
+import datasets
+import evaluate
 class Lengths(evaluate.Metric):
     def _info(self):
-        return evaluate.MetricInfo("", "", datasets.Features(dict.fromkeys(["predictions", "references"], datasets.Value("string"))))
+        features = dict.fromkeys(["predictions", "references"], datasets.Value("string"))
+        return evaluate.MetricInfo("", "", datasets.Features(features))
     def _compute(self, predictions, references):
         return {"references": sum(map(len, references))}
 """

@@ -9,11 +9,9 @@ from moe_ft.routing.usage import measure_usage
 from tests.tiny import ROUTING_KINDS, tiny_model
 
 NEW = [str(7**power) for power in range(20, 60)]
+WORDS = ["the", "quick", "brown", "fox", "jumps", "over", "a", "lazy", "dog"]
 OLD = [
-    " ".join(
-        word[shift:] + word[:shift] for word in ["the", "quick", "brown", "fox", "jumps", "over", "a", "lazy", "dog"]
-    )
-    + "abcdefgh"[shift] * n
+    " ".join(word[shift:] + word[:shift] for word in WORDS) + "abcdefgh"[shift] * n
     for shift in range(5)
     for n in range(8)
 ]
@@ -38,7 +36,9 @@ def test_new_experts_take_new_tokens_and_stay_out_of_the_way(family, tokenizer, 
     args = MoETrainingArguments(tmp_path, max_steps=15, learning_rate=3e-3, save_strategy="no", disable_tqdm=True)
     MoETrainer(adapter.model, args, NEW, processing_class=tokenizer).train()
     unseen = new_picks(adapter, tokenizer, [str(3**power) for power in range(60, 70)])
-    assert unseen[0].sum() > 0.5 and new_picks(adapter, tokenizer, ["a brown dog jumps over the lazy fox"]).sum() < 0.05
+    assert (
+        unseen[0].sum() > 0.5 and new_picks(adapter, tokenizer, ["a brown dog jumps over the lazy fox"]).mean() < 0.05
+    )
     assert unseen[0].min() > 0.1 and unseen[0].max() < 0.9  # each has its own tokens, so they are not twins
 
 

@@ -87,7 +87,10 @@ MoEAdapter.from_pretrained("{run}").push_to_hub("overlay", "overlay")
     assert not [secret for secret in secrets if secret.encode() in hub.received]
     assert TOKEN not in (run / "run.yaml").read_text()
 
-    check = f'torch.testing.assert_close(logits(model), logits(MoEAdapter.from_pretrained("{run}", dtype=torch.float32).model), atol=1e-4, rtol=1e-3)\n'
+    check = f"""
+expected = logits(MoEAdapter.from_pretrained("{run}", dtype=torch.float32).model)
+torch.testing.assert_close(logits(model), expected, atol=1e-4, rtol=1e-3)
+"""
     python("".join(re.search(r"```python\n(.*?)```", card.text, re.S)[1] + check for card in cards.values()))
 
 

@@ -95,8 +95,10 @@ def test_finer_experts_keep_the_function(family, tmp_path):
 def test_an_overloaded_expert_becomes_twins_that_are_not_picked_together(base, tmp_path):
     reshape.split(base, tmp_path / "twins", overloaded=1, data=ROWS)
     unseen = chat_rows(60, seed=5)
-    for before, after in zip(picks(base, unseen), picks(tmp_path / "twins", unseen), strict=True):
-        busiest = int(before.flatten().bincount().argmax())
+    layers = find_layers(stock(tmp_path / "twins"))
+    for layer, before, after in zip(layers, picks(base, unseen), picks(tmp_path / "twins", unseen), strict=True):
+        busiest = int(layer.experts.down_proj.diff(dim=0).flatten(1).norm(dim=1).argmin())
+        assert (before == busiest).sum() > 0.9 * before.flatten().bincount().max()
         first, second = (after == busiest).any(1), (after == busiest + 1).any(1)
         load = (before == busiest).sum()
         assert (first & second).sum() < 0.1 * load

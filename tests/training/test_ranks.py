@@ -41,7 +41,8 @@ def test_two_ranks_give_the_result_of_one(route, flags, base, data, train, tmp_p
     assert two["new"]["nll_after"] == pytest.approx(one["new"]["nll_after"], abs=1e-4)
     assert two["original"]["code"]["kl"] == pytest.approx(one["original"]["code"]["kl"], abs=1e-5)
     assert two["history"][0]["routing/imbalance"] == pytest.approx(one["history"][0]["routing/imbalance"])
-    assert any(0 < entry.get("parallel/all_to_all_share", 0) < 1 for entry in two["history"]) == ("ep" in route)
+    dispatches = "ep" in route and "lora" in flags  # experts that train whole are gathered instead
+    assert any(0 < entry.get("parallel/all_to_all_share", 0) < 1 for entry in two["history"]) == dispatches
 
 
 @pytest.mark.parametrize("route", ROUTES)
