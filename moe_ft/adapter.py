@@ -34,8 +34,8 @@ class MoEAdapter:
     """
 
     def __init__(self, model: Any) -> None:
-        self.model = model if isinstance(model, OverlayModel) else OverlayModel(model)
-        vars(self.model)["moe_adapter"] = self
+        self.model: Any = model if isinstance(model, OverlayModel) else OverlayModel(model)
+        self.model.moe_adapter = self
         self.replay: list[Example] | None = None
         self._memory: Memory | None = None
 

@@ -17,7 +17,7 @@ from moe_ft.retention.memory import Teacher
 from moe_ft.retention.replay import MIN_TOKENS
 from moe_ft.retention.sampling import sample_replay
 
-DEFAULT_WEIGHT = 1.0
+DEFAULT_WEIGHT = 2.0
 _MIN_PASS_TOKENS = 192  # below this a pass costs more in reading weights than in arithmetic
 
 
@@ -61,7 +61,7 @@ class AnchorCallback(MoECallback):
         self.totals = torch.zeros(2, device=self.device)
 
     def _next_examples(self) -> Sequence[int]:
-        count, chosen, tokens = len(self.teacher.examples), [], 0
+        count, chosen, tokens = len(self.teacher.examples), list[int](), 0
         while tokens < self.tokens_per_step * self.period and len(chosen) < count:
             chosen.append(int(_order(count, self.args.seed, self.cursor // count)[self.cursor % count]))
             tokens += self.teacher.examples[chosen[-1]].label_count

@@ -1,29 +1,43 @@
 """Trains LoRA in the input directions that ordinary text uses least."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from moe_ft.callbacks.base import MoECallback
-from moe_ft.retention import shield
-from moe_ft.retention.shield import Damper
+from moe_ft.example import Example
+from moe_ft.model.overlay import Overlay
+from moe_ft.model.runner import Runner
+from moe_ft.retention.shield import UNSHIELDED_RATE, Damper, capture_lora_inputs
 
 
 class ShieldCallback(MoECallback):
-    """Damps each A matrix's gradient and its update, which amounts to running the optimiser in damped coordinates."""
+    """Aims each A matrix at a `sample` of the new data, then damps its gradient and its update.
 
-    def __init__(self, dampers: dict[str, Damper]) -> None:
-        self.dampers = dampers
+    That amounts to running the optimiser in damped coordinates.
+    """
+
+    def __init__(self, dampers: dict[str, Damper], sample: Sequence[Example]) -> None:
+        self.dampers, self.sample = dampers, sample
 
     @torch.no_grad()
     def start(self) -> None:
         overlay = self.model.overlay
         self.matrices = [(overlay.get("lora_a", name), damper) for name, damper in self.dampers.items()]
         self.unshielded = [b for piece, name, b in overlay.items() if piece == "lora_b" and name not in self.dampers]
-        for (a, damper), name in zip(self.matrices, self.dampers, strict=True):
-            if not overlay.get("lora_b", name).any():  # while B is zero, A can be redrawn without any effect
-                damped = damper(damper(a))
-                a.copy_(damped * a.norm(dim=-1, keepdim=True) / damped.norm(dim=-1, keepdim=True))
+        # While every B is zero, A can be redrawn without any effect.
+        if not any(b.any() for piece, _, b in overlay.items() if piece == "lora_b"):
+            self._aim(overlay)
+
+    def _aim(self, overlay: Overlay) -> None:
+        with capture_lora_inputs(overlay, sum(map(len, self.sample)), common_weight=0) as inputs:
+            for _ in Runner.base_of(self.model).sweep(self.sample, "Aiming LoRA"):
+                pass
+        for names, new in inputs.items():
+            matrices = [overlay.get("lora_a", name) for name in names]
+            for a, aimed in zip(matrices, self.dampers[names[0]].aimed(torch.stack(matrices), new), strict=True):
+                a.copy_(aimed)
 
     @torch.no_grad()
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -38,5 +52,5 @@ class ShieldCallback(MoECallback):
         for (a, damper), before in zip(self.matrices, self.before, strict=True):
             a.copy_(before + damper(a - before))
         for b, before in zip(self.unshielded, self.unshielded_before, strict=True):
-            b.lerp_(before, 1 - shield.UNSHIELDED_RATE)
+            b.lerp_(before, 1 - UNSHIELDED_RATE)
         self.before = self.unshielded_before = []

@@ -166,9 +166,9 @@ class Encoder:
             for start, end in spans:
                 labelled |= (ends > start) & (starts < end)
         if bare:
-            end = [] if self.tokenizer.eos_token_id is None else [self.tokenizer.eos_token_id]
-            ids = np.concatenate([self.opening, ids, end]).astype(np.int64)
-            labelled = np.concatenate([[False] * len(self.opening), labelled, [True] * len(end)]).astype(bool)
+            closing = [] if self.tokenizer.eos_token_id is None else [self.tokenizer.eos_token_id]
+            ids = np.concatenate([self.opening, ids, closing]).astype(np.int64)
+            labelled = np.concatenate([[False] * len(self.opening), labelled, [True] * len(closing)]).astype(bool)
         labelled[:1] = False
         return Example(ids, labelled)
 

@@ -24,7 +24,7 @@ def difficulty_buckets(comparisons: Sequence[Comparison]) -> dict[str, Any] | No
         for name, rows in zip(BUCKETS, np.array_split(columns["nll_before"].argsort(), len(BUCKETS)), strict=True)
     ]
     ranked = [columns[name].argsort().argsort() for name in ("nll_before", "entropy")]
-    correlation = float(np.corrcoef(*ranked)[0, 1]) if np.ptp(columns["entropy"]) > 1e-6 else 0.0
+    correlation = float(np.min(np.corrcoef(np.stack(ranked)))) if np.ptp(columns["entropy"]) > 1e-6 else 0.0
     if abs(correlation) < _NOTABLE:
         verdict = "The router does not tell easy tokens from hard ones: it is about equally sure of both"
     else:

@@ -135,7 +135,7 @@ def run_experts(
     hidden: Tensor,
     index: Tensor,
     weights: Tensor,
-    low_rank: Sequence[Tensor] | None = None,
+    low_rank: Sequence[Any] | None = None,
     members: Sequence[int] = (),
 ) -> Tensor:
     """The weighted sum of a bank of experts over tokens `hidden`; slots with zero weight cost nothing.

@@ -59,7 +59,9 @@ class _ChunkedLoss(torch.autograd.Function):
     def forward(ctx: Any, plan: tuple[Any, ...], hidden: Tensor, *parameters: Any) -> Tensor:
         head, loss, will_train = plan
         wanted = [will_train and want for want in ctx.needs_input_grad[2:]]
-        leaves = [p if p is None else p.detach().requires_grad_(w) for p, w in zip(parameters, wanted, strict=True)]
+        leaves: list[Any] = [
+            p if p is None else p.detach().requires_grad_(w) for p, w in zip(parameters, wanted, strict=True)
+        ]
         head = Head(leaves[0], leaves[1], head.scale, head.cap)
         total, grad_hidden = torch.zeros((), device=hidden.device), torch.zeros_like(hidden)
         for rows in head.chunks(len(hidden)):
@@ -70,7 +72,10 @@ class _ChunkedLoss(torch.autograd.Function):
                 value.backward()
                 grad_hidden[rows] = chunk.grad  # type: ignore[assignment]
             total += value.detach()
-        ctx.grads = [grad_hidden, *(leaf.grad if want else None for leaf, want in zip(leaves, wanted, strict=True))]
+        ctx.grads = [
+            grad_hidden,
+            *(leaf.grad if leaf is not None and want else None for leaf, want in zip(leaves, wanted, strict=True)),
+        ]
         return total
 
     @staticmethod

@@ -29,6 +29,8 @@ class Overlay(nn.Module):
     some experts of a stack) and `plugin` (the new experts' slices of any tensor with an expert axis).
     """
 
+    base: Any
+
     def __init__(self, base: Any, config: OverlayConfig, device: torch.device | None = None) -> None:
         super().__init__()
         vars(self)["base"] = base  # not a submodule
@@ -56,7 +58,7 @@ class Overlay(nn.Module):
         added = self.growth.new_count - self.growth.old_count if self.growth else 0
         if added != self.config.new_experts:
             self.growth = plan_growth(self.base.config, self.config.new_experts) if self.config.new_experts else None
-        earlier = dict(self._parameters)
+        earlier: dict[str, Any] = dict(self._parameters)
         self._parameters.clear()
         weightless = device_of(self.base).type == "meta"
         for piece, name, shape, start, trains in self._layout():
@@ -110,8 +112,8 @@ class Overlay(nn.Module):
                     )
             if selected := config.selected_experts.get(layer.index):
                 for name in layer.expert_names:
-                    shape = (len(selected), *self._shape(name)[1:])
-                    yield "selected", name, shape, partial(self._experts_of, name, selected), True
+                    size = (len(selected), *self._shape(name)[1:])
+                    yield "selected", name, size, partial(self._experts_of, name, selected), True
             if self.growth:
                 yield from self._plugin(layer, self.growth)
 

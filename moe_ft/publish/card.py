@@ -80,7 +80,9 @@ def write_card(run: Path, folder: Path, format: str, base_folder: Path | None, r
         tags=["moe_ft", "moe"],
         model_name=(repo_id or "model").rpartition("/")[2],
         eval_results=_results(report) or None,
-        **{key: inherited.get(key) for key in ("license", "license_name", "license_link")},
+        license=inherited.get("license"),
+        license_name=inherited.get("license_name"),
+        license_link=inherited.get("license_link"),
     )
     lines = [
         f"# {_escaped(metadata.model_name)}",

@@ -17,11 +17,12 @@ from moe_ft.model.batch import Batch
 from moe_ft.model.head import Head
 from moe_ft.model.overlay_model import overlay_model_of
 from moe_ft.model.runner import Runner
-from moe_ft.retention.shield import Damper, capture_dampers
+from moe_ft.retention.shield import Damper, capture_lora_inputs
 from moe_ft.routing.capture import RouterInputs, capture_router_inputs
 
 _HELD_OUT_SHARE = 0.08
 _MAX_HELD_OUT = 64
+_START_TOKENS, _START_REPEATS = 48, 3
 
 
 @dataclass
@@ -42,6 +43,16 @@ class Teacher:
             head = replace(head, weight=head.weight.detach().clone())
         states = ChainMap(*ranks.from_all(mine))
         return cls(list(examples), [states[place] for place in range(len(examples))], head)
+
+    def favouring(self, conversations: bool) -> "Teacher":
+        """With the starts of samples of one form repeated, since a new habit shows first where an answer begins."""
+        examples, states = list(self.examples), list(self.states)
+        for example, own in zip(self.examples, self.states, strict=True):
+            if example.has_prompt == conversations:
+                end = np.flatnonzero(example.labelled)[:_START_TOKENS][-1] + 1
+                examples += [Example(example.ids[:end], example.labelled[:end])] * _START_REPEATS
+                states += [own[:_START_TOKENS]] * _START_REPEATS
+        return Teacher(examples, states, self.head)
 
     def divergence(self, student: Runner, chosen: Sequence[int], batch: Batch) -> Tensor:
         """Summed KL on a batch that was made from the `chosen` examples."""
@@ -67,20 +78,24 @@ class Memory:
     dampers: dict[str, Damper] = field(default_factory=dict)
 
 
-def remember(model: Any, replay: Sequence[Example], shield: bool = True) -> Memory:
+def remember(model: Any, replay: Sequence[Example]) -> Memory:
     """Run the base model over the replay, keeping what the overlay's present pieces will need."""
     if len(replay) < 2:
         raise UserError("Fewer than two replay samples are left. Raise --replay_tokens, or pass --replay FILE or none.")
     shuffled = [replay[place] for place in np.random.default_rng(0).permutation(len(replay))]
     held = min(max(round(len(replay) * _HELD_OUT_SHARE), 1), _MAX_HELD_OUT)
     base, wrapped = Runner.base_of(model), overlay_model_of(model)
-    memory = Memory(*[Teacher.record(base, shuffled[:held])] * 2)
+    held_out, router_inputs = Teacher.record(base, shuffled[:held]), dict[int, RouterInputs]()
     tokens = sum(int((batch.uses > 0).sum()) for batch in base.batches(shuffled[held:]))
+    lora_inputs: dict[tuple[str, ...], Tensor] = {}
     with ExitStack() as stack:
         if wrapped and wrapped.overlay.growth:
-            memory.router_inputs = stack.enter_context(capture_router_inputs(wrapped, tokens))
+            router_inputs = stack.enter_context(capture_router_inputs(wrapped, tokens))
             base.state = nullcontext  # the capture has its own way of giving the base's function
-        if wrapped and shield and wrapped.overlay.config.lora_rank:
-            memory.dampers = stack.enter_context(capture_dampers(wrapped.overlay, tokens))
-        memory.anchor = Teacher.record(base, shuffled[held:], "Reading replay")
+        if wrapped and wrapped.overlay.config.lora_rank:
+            lora_inputs = stack.enter_context(capture_lora_inputs(wrapped.overlay, tokens))
+        anchor = Teacher.record(base, shuffled[held:], "Reading replay")
+    memory = Memory(anchor, held_out, router_inputs)
+    for names in list(lora_inputs):
+        memory.dampers |= dict.fromkeys(names, Damper.fit(lora_inputs.pop(names).to(base.device)))
     return memory

@@ -1,7 +1,7 @@
-"""Keeps low-rank updates out of the input directions that ordinary text uses most.
+"""Keeps low-rank updates in the input directions that the new data uses and ordinary text does not.
 
-An update B A changes a layer's output by B A x. Damping A along the main axes of x on replay text leaves that text
-nearly untouched, and costs no pass through the model during training.
+An update B A changes a layer's output by B A x. If A x is small on replay, that text is left nearly untouched
+whatever B learns, and this costs no pass through the model during training.
 """
 
 from collections.abc import Iterator
@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from moe_ft.model.anatomy import owner_of
@@ -18,54 +19,76 @@ from moe_ft.model.overlay import Overlay
 from moe_ft.routing.capture import CAPTURE_BYTES, Reservoir
 
 MAX_AXES = 512
+# Most attention lands on a text's first token, and a shared prefix is in every conversation, so an update that reads
+# those would reach all text.
+_COMMON_TOKEN_WEIGHT = 30.0
+_COMMON_USES = 4
 UNSHIELDED_RATE = 0.25  # experts' down projections each have inputs of their own, so they learn slowly instead
-FLOOR = 0.05  # variance, relative to the mean, below which an axis is hardly damped
+_AIMED_AXES = 32
 
 
 @dataclass
 class Damper:
     axes: Tensor  # (inputs, axes), orthonormal
-    variances: Tensor  # (axes,) relative to the mean over all inputs
+    variances: Tensor  # (axes,), rising
 
     @classmethod
     def fit(cls, samples: Tensor) -> "Damper":
         samples = samples.float()
-        moments = samples.T @ samples
-        variances, axes = torch.linalg.eigh(moments / moments.diagonal().mean().clamp(min=1e-20))
+        variances, axes = torch.linalg.eigh(samples.T @ samples)
         keep = min(MAX_AXES, len(variances) // 2)
-        return cls(axes[:, -keep:].contiguous(), variances[-keep:].clamp(min=0))
+        return cls(axes[:, -keep:].contiguous(), variances[-keep:].clamp(min=1e-7 * float(variances[-1]) + 1e-20))
 
     def __call__(self, a: Tensor) -> Tensor:
-        """Scale each axis by the inverse root of its variance, relative to the weakest one kept."""
-        gains = ((self.variances[0] + FLOOR) / (self.variances + FLOOR)).sqrt()
+        """Scale each axis by about the inverse root of its variance, relative to the weakest one kept."""
+        gains = (2 * self.variances[0] / (self.variances + self.variances[0])).sqrt()
         return a - ((a @ self.axes) * (1 - gains)) @ self.axes.T
+
+    def aimed(self, a: Tensor, new: Tensor) -> Tensor:
+        """Random rows `a`, turned into the directions where `new` inputs are largest relative to replay."""
+        new = new.to(a)
+        even = self(F.normalize(new, dim=1))  # so that no single token decides a direction
+        axes = torch.linalg.eigh(even.T @ even).eigenvectors[:, -max(_AIMED_AXES, 2 * a.shape[-2]) :]
+        directions, mix = self(axes.T), a @ axes
+        codes = new @ directions.T
+        sizes = ((mix @ (codes.T @ codes / len(new))) * mix).sum(-1, keepdim=True).sqrt()
+        return mix @ directions * (new.square().mean().sqrt() / sizes.clamp(min=1e-20))
 
 
 @contextmanager
-def capture_dampers(overlay: Overlay, expected_tokens: int) -> Iterator[dict[str, Damper]]:
-    """Run the base model inside this block; the yielded dictionary, by weight name, is filled when it ends."""
+def capture_lora_inputs(
+    overlay: Overlay, expected_tokens: int, common_weight: float = _COMMON_TOKEN_WEIGHT
+) -> Iterator[dict[tuple[str, ...], Tensor]]:
+    """Run the base model inside this block; the yielded dictionary is filled when it ends.
+
+    Its keys are the names of weights that read one tensor, such as query, key and value.
+    """
     sites = {name: owner_of(overlay.base, name)[0] for name in overlay.config.lora_linears}
-    sites |= {
-        layer.expert_names[0]: layer.experts for layer in overlay.layers if layer.index in overlay.config.lora_experts
-    }
+    adapted = [layer for layer in overlay.layers if layer.index in overlay.config.lora_experts]
+    sites |= {layer.expert_names[0]: layer.experts for layer in adapted}
     widths = sum(overlay.get("lora_a", name).shape[-1] for name in sites)
     stores: dict[str, Reservoir] = {}
-    sources: dict[str, str] = {}  # maps that read one tensor, such as query, key and value, share a damper
+    sources: dict[str, str] = {}
     previous: list[Any] = [None, None]
 
     def record(name: str, _: Any, args: tuple[Tensor, ...]) -> None:
         source = sources.setdefault(name, previous[1] if args[0] is previous[0] else name)
         previous[:] = args[0], source
-        rows, uses = args[0].flatten(0, -2), overlay.base.moe_ft_current_batch.uses
-        if source == name:
-            store = stores.setdefault(name, Reservoir(CAPTURE_BYTES // (2 * widths), expected_tokens))
-            # A shared prefix counts once for each example: an update that reads it would change every conversation.
-            store.add(((rows * uses[:, None].sqrt())[uses > 0] if len(rows) == len(uses) else rows).bfloat16())
+        if source != name:
+            return
+        rows, batch = args[0].flatten(0, -2), overlay.base.moe_ft_current_batch
+        store = stores.setdefault(name, Reservoir(CAPTURE_BYTES // (2 * widths), expected_tokens))
+        if len(rows) != len(batch.uses):  # a map that does not read token by token
+            return store.add(rows.bfloat16())
+        common = (batch.positions == 0) | (batch.uses >= _COMMON_USES)
+        scale = (batch.uses * common_weight).sqrt()[:, None]
+        always = (rows * scale)[common & (scale[:, 0] > 0)]
+        store.add(rows[~common & (batch.uses > 0)].bfloat16(), always.bfloat16())
 
-    dampers: dict[str, Damper] = {}
+    captured: dict[tuple[str, ...], Tensor] = {}
     with ExitStack() as stack:
         for name, module in sites.items():
             stack.enter_context(module.register_forward_pre_hook(partial(record, name)))
-        yield dampers
-    fitted = {name: Damper.fit(store.pop().to(overlay.get("lora_a", name).device)) for name, store in stores.items()}
-    dampers.update({name: fitted[source] for name, source in sources.items()})
+        yield captured
+    for source, store in stores.items():
+        captured[tuple(name for name in sources if sources[name] == source)] = store.pop()

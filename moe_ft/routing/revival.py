@@ -54,7 +54,7 @@ def revive(
 def _overwrite(optimizer: Any, tensor: Tensor, place: int, value: Tensor) -> None:
     """Set one slice, and clear the momentum that belonged to its old value."""
     moments = [m for m in optimizer.state.get(tensor, {}).values() if isinstance(m, Tensor) and m.shape == tensor.shape]
-    for target, new in [(tensor, value), *((moment, 0) for moment in moments)]:
+    for target in (tensor, *moments):
         whole = ranks.whole(target)
-        whole[place] = new
+        whole[place] = value if target is tensor else 0
         ranks.assign(target, whole)

@@ -10,7 +10,7 @@ from moe_ft.example import Example, take_tokens
 from moe_ft.retention.memory import Memory
 from moe_ft.training.arguments import MoETrainingArguments
 
-_PROBE_TOKENS = 512
+_PROBE_TOKENS, _AIMING_TOKENS = 512, 1536
 # Anchor tokens over the run: a share of the training tokens, but short runs can afford more.
 _ANCHOR_SHARE, _SHORT_RUN_ANCHOR_TOKENS = 0.15, 10_000
 
@@ -50,7 +50,8 @@ def retention_callbacks(
     chosen: list[MoECallback] = []
     if args.anchor_weight:
         anchored = max(_ANCHOR_SHARE * tokens, min(_SHORT_RUN_ANCHOR_TOKENS, tokens / 2))
-        anchor = callbacks.AnchorCallback(memory.anchor, args.anchor_weight, max(anchored / steps, 1))
+        teacher = memory.anchor.favouring(data.shuffled()[0].has_prompt)
+        anchor = callbacks.AnchorCallback(teacher, args.anchor_weight, max(anchored / steps, 1))
         chosen.append(anchor)
         if args.max_forgetting:
             chosen.append(
@@ -59,7 +60,7 @@ def retention_callbacks(
     if model.overlay.config.new_experts:
         chosen.append(callbacks.SilenceCallback(memory.router_inputs))
     if model.overlay.config.lora_rank and args.shield:
-        chosen.append(callbacks.ShieldCallback(memory.dampers))
+        chosen.append(callbacks.ShieldCallback(memory.dampers, take_tokens(data.shuffled(), _AIMING_TOKENS)))
     return chosen
 
 

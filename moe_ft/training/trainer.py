@@ -32,10 +32,13 @@ from moe_ft.training.memory_plan import fit_to_memory
 # A given --learning_rate is for the first of these pieces that trains, and the rest keep their ratio to it.
 LEARNING_RATES = {"lora": 1e-3, "plugin": 3e-4, "rows": 3e-5, "selected": 1e-4, "copy": 1e-4}
 _WHOLE_MODEL_RATE = 2e-5
+_SHIELDED_RATE = 3e-3  # damping slows LoRA, which matters where no new experts share the work
 
 
 class MoETrainer(Trainer):
     """Takes raw or tokenised data, packs each step, and installs retention and routing controls."""
+
+    control: Any
 
     def __init__(
         self,
@@ -178,6 +181,8 @@ class MoETrainer(Trainer):
             rates = dict(LEARNING_RATES)
             if any("embed" in name for name in overlay.config.copies):
                 rates["selected"] = rates["copy"] = _WHOLE_MODEL_RATE
+            if self.args.shield and self.args.replay != "none" and not overlay.config.new_experts:
+                rates["lora"] = _SHIELDED_RATE
             groups: dict[tuple[str, bool, bool], list[Tensor]] = {}
             routers = {layer.router_weight_name for layer in overlay.layers}
             for piece, name, tensor in overlay.items():
