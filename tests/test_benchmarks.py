@@ -1,10 +1,13 @@
+import re
+
 import pytest
 import torch
 
-from eval import frontier, speed
+from eval import frontier, sequence, speed, waits
 from eval.studies.__main__ import STUDIES
 from eval.studies.__main__ import main as study
 from eval.studies.cost import early_logits
+from tests.conftest import QUICK
 from tests.tiny import chat_rows, write_rows
 
 
@@ -27,6 +30,20 @@ def test_the_frontier_runs_and_goes_on_from_its_cache(base, tmp_path, monkeypatc
     monkeypatch.delattr(frontier.Benchmark, "_measure")
     frontier.main(flags)
     assert len(table.splitlines()) == 4 and table == (tmp_path / "frontier.md").read_text()
+
+
+def test_the_sequence_reports_each_task(base, tmp_path, capsys):
+    for seed, task in enumerate(frontier.TASKS):
+        (tmp_path / task).mkdir()
+        write_rows(tmp_path / task / "train.jsonl", chat_rows(seed=seed))
+    sequence.main(f"--data {tmp_path} --output_dir {tmp_path / 'out'} --model {base} --max_steps 2 {QUICK}".split())
+    assert re.search(r"\| banking77 .*\n\| intent_zh .*\n\| esperanto .* 100.0% \|", capsys.readouterr().out)
+
+
+def test_the_timed_evaluation_gives_the_plain_loops_figure(base, capsys):
+    waits.main(f"--model {base} --rows 10 --tokens 100".split())
+    ours, theirs = re.findall(r"KL ([\d.]+)", capsys.readouterr().out)
+    assert ours == theirs
 
 
 @pytest.mark.parametrize("name", STUDIES)

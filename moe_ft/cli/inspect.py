@@ -16,10 +16,10 @@ def main(argv: list[str]) -> None:
     require(parsed, "model", "data", "output_dir")
     require_positive(parsed, "tokens")
 
-    from moe_ft.model.hardware import prepare_process
+    from moe_ft.model.hardware import reuse_freed_memory
     from moe_ft.training.evaluating import inspect_saved
 
-    prepare_process()
+    reuse_freed_memory()
     settings = build(LoadSettings, parsed), build(DataSettings, parsed)
     inspect_saved(*settings, _named(parsed.data), parsed.tokens, Path(parsed.output_dir), parsed.overwrite)
 

@@ -19,6 +19,7 @@ COMMANDS = {
     "reshape": "Upcycle, split, merge, prune, share or place experts.",
     "demo": "Teach Granite a small made-up domain with plug-in experts.",
 }
+_ONE_PROCESS = ("export", "push", "inspect", "compare", "reshape")  # under a launcher, the other ranks stand aside
 
 
 def _explanation(error: Exception) -> str | None:
@@ -49,6 +50,8 @@ def main(argv: list[str] | None = None) -> int:
     for name, summary in COMMANDS.items():
         commands.add_parser(name, help=summary)
     command = parser.parse_args(argv[:1]).command
+    if command in _ONE_PROCESS and os.environ.get("RANK", "0") != "0":
+        return 0
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     try:
         import_module(f"moe_ft.cli.{command}").main(argv[1:])

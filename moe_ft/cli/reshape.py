@@ -57,10 +57,10 @@ def main(argv: list[str]) -> None:
     given = {key: value for key, value in vars(parser.parse_args(argv[1:])).items() if value is not None}
 
     from moe_ft import reshape
-    from moe_ft.model.hardware import prepare_process
+    from moe_ft.model.hardware import reuse_freed_memory
     from moe_ft.report.tables import print_rows
 
-    prepare_process()
+    reuse_freed_memory()
     figures = getattr(reshape, operation)(**given | {"data": tuple(given.get("data", ()))})
     rows = [
         [key.replace("_", " "), f"{value:,}" if isinstance(value, int) else f"{value:.4g}"]

@@ -127,8 +127,6 @@ def inspect_saved(
 ) -> None:
     """Report on the routing of a checkpoint or a run."""
     require_no_report(output, overwrite)
-    if ranks.world_size() > 1:
-        raise UserError("inspect runs in one process. For a model that does not fit, pass --quantize nf4.")
     is_run = is_overlay(load.model)
     checkpoint = (
         base_checkpoint(load.model) if is_run else Checkpoint(load.model, load.revision, load.trust_remote_code)
