@@ -1,5 +1,6 @@
 """Trains LoRA in the input directions that ordinary text uses least."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +11,9 @@ from moe_ft.example import Example
 from moe_ft.model.overlay import Overlay
 from moe_ft.model.runner import Runner
 from moe_ft.retention.shield import UNSHIELDED_RATE, Damper, capture_lora_inputs
+
+_INPUT_RATE = 0.5  # A starts well aimed, and the optimiser's noise would blur it
+_QUERY_OR_KEY = re.compile(r"\.[qk]_proj\.")  # a change in where attention looks disturbs much and teaches little
 
 
 class ShieldCallback(MoECallback):
@@ -25,7 +29,11 @@ class ShieldCallback(MoECallback):
     def start(self) -> None:
         overlay = self.model.overlay
         self.matrices = [(overlay.get("lora_a", name), damper) for name, damper in self.dampers.items()]
-        self.unshielded = [b for piece, name, b in overlay.items() if piece == "lora_b" and name not in self.dampers]
+        self.unshielded = [
+            b
+            for piece, name, b in overlay.items()
+            if piece == "lora_b" and (name not in self.dampers or _QUERY_OR_KEY.search(name))
+        ]
         # While every B is zero, A can be redrawn without any effect.
         if not any(b.any() for piece, _, b in overlay.items() if piece == "lora_b"):
             self._aim(overlay)
@@ -50,7 +58,7 @@ class ShieldCallback(MoECallback):
     @torch.no_grad()
     def on_optimizer_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         for (a, damper), before in zip(self.matrices, self.before, strict=True):
-            a.copy_(before + damper(a - before))
+            a.copy_(before + _INPUT_RATE * damper(a - before))
         for b, before in zip(self.unshielded, self.unshielded_before, strict=True):
             b.lerp_(before, 1 - UNSHIELDED_RATE)
         self.before = self.unshielded_before = []

@@ -2,7 +2,8 @@
 
 from moe_ft.methods.warm_up import WarmUp
 
-SEPARABLE = 0.6
+# A new expert is trained to replace an answer, so even rare picks on other text cost more than a shielded LoRA does.
+MIN_WINS, MAX_MISFIRES = 0.6, 0.004
 
 
 def choose_method(warm_up: WarmUp | None, retains: bool) -> tuple[str, str]:
@@ -12,8 +13,8 @@ def choose_method(warm_up: WarmUp | None, retains: bool) -> tuple[str, str]:
             "lora",
             f"Chose lora, because {'--keep_expert_count rules out new experts' if retains else '--replay is none'}.",
         )
-    share = warm_up.separability()
-    finding = f"router rows that stay silent on replay win {share:.0%} of the new tokens"
-    if share >= SEPARABLE:
+    wins, misfires = warm_up.separability()
+    finding = f"new router rows win {wins:.0%} of the new tokens and {misfires:.1%} of unseen replay"
+    if wins >= MIN_WINS and misfires <= MAX_MISFIRES:
         return "lora+plugin", f"Chose lora+plugin: {finding}, so new experts can learn without disturbing other text."
-    return "lora", f"Chose lora: {finding}, under the {SEPARABLE:.0%} at which new experts are worth adding."
+    return "lora", f"Chose lora: {finding}. New experts need at least {MIN_WINS:.0%} and at most {MAX_MISFIRES:.1%}."

@@ -119,10 +119,10 @@ class WarmUp:
         figures = {"new_tokens_won": wins, "dormant_layers": len(layers) - len(self.active)}
         return figures | ({"replay_tokens_won": misfires} if self.replay else {})
 
-    def separability(self, layers: int = 4) -> float:
-        """The share of held-out new tokens that silent rows can win, tried in a few layers spread over the model."""
+    def separability(self, layers: int = 4) -> list[float]:
+        """The shares of held-out new tokens and replay tokens that rows win, in a few layers spread over the model."""
         tried = self.active[len(self.active) // (2 * layers) :: max(len(self.active) // layers, 1)]
-        return sum((self._fit_layer(layer) or (0.0, 0.0))[0] for layer in tried) / len(tried)
+        return torch.tensor([self._fit_layer(layer) or (0.0, 0.0) for layer in tried]).mean(0).tolist()
 
     def _fit_layer(self, layer: MoELayer, strictness: float = 1.0) -> tuple[float, float] | None:
         def split(tokens: RouterInputs) -> tuple[RouterInputs, RouterInputs]:
