@@ -29,7 +29,7 @@ class ShieldCallback(MoECallback):
     def start(self) -> None:
         overlay = self.model.overlay
         self.matrices = [(overlay.get("lora_a", name), damper) for name, damper in self.dampers.items()]
-        self.unshielded = [
+        self.slowed = [
             b
             for piece, name, b in overlay.items()
             if piece == "lora_b" and (name not in self.dampers or _QUERY_OR_KEY.search(name))
@@ -50,7 +50,7 @@ class ShieldCallback(MoECallback):
     @torch.no_grad()
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self.before = [a.clone() for a, _ in self.matrices]
-        self.unshielded_before = [b.clone() for b in self.unshielded]
+        self.slowed_before = [b.clone() for b in self.slowed]
         for a, damper in self.matrices:
             if a.grad is not None:
                 a.grad = damper(a.grad)
@@ -59,6 +59,6 @@ class ShieldCallback(MoECallback):
     def on_optimizer_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         for (a, damper), before in zip(self.matrices, self.before, strict=True):
             a.copy_(before + _INPUT_RATE * damper(a - before))
-        for b, before in zip(self.unshielded, self.unshielded_before, strict=True):
+        for b, before in zip(self.slowed, self.slowed_before, strict=True):
             b.lerp_(before, 1 - UNSHIELDED_RATE)
-        self.before = self.unshielded_before = []
+        self.before = self.slowed_before = []

@@ -17,6 +17,7 @@ from moe_ft.training.settings import DataSettings, TrainerOptions, option, requi
 @dataclass
 class MoETrainingArguments(TrainerOptions, TrainingArguments):
     learning_rate: float | None = option(None, "By default each piece of the overlay has a rate that suits it.")
+    adam_beta1: float | None = option(None, "Momentum: 0.6 with replay, so that the anchor acts at once; else 0.9.")
     logging_steps: float = option(10, "Log every this many steps.")
     save_steps: float = option(100, "Save a checkpoint every this many steps.")
     save_total_limit: int | None = option(2, "Checkpoints to keep.")
@@ -32,6 +33,8 @@ class MoETrainingArguments(TrainerOptions, TrainingArguments):
         )
         if self.max_forgetting and (self.replay == "none" or not self.anchor_weight):
             raise UserError("--max_forgetting steers the anchor, so it needs replay and an --anchor_weight above 0.")
+        if self.adam_beta1 is None:
+            self.adam_beta1 = 0.9 if self.replay == "none" else 0.6
         self.template_date = self.template_date or datetime.date.today().isoformat()
         if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not torch.cuda.is_available():
             self.use_cpu = True  # or each launched process would train alone

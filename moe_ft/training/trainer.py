@@ -32,7 +32,7 @@ from moe_ft.training.memory_plan import fit_to_memory
 # A given --learning_rate is for the first of these pieces that trains, and the rest keep their ratio to it.
 LEARNING_RATES = {"lora": 1e-3, "plugin": 3e-4, "rows": 3e-5, "selected": 1e-4, "copy": 1e-4}
 _WHOLE_MODEL_RATE = 2e-5
-_SHIELDED_RATE = 3e-3  # damping slows LoRA, which matters where no new experts share the work
+_SHIELDED_RATE = 2.5e-3  # damping slows LoRA, which matters where no new experts share the work
 
 
 class MoETrainer(Trainer):
