@@ -11,6 +11,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import eager_mask, sdpa_mask
 
 from moe_ft.model.batch import BATCH_KWARG, Batch
+from moe_ft.model.blocked_attention import blocked_attention
 
 PACKED_NAMES = {"sdpa": "moe_ft_sdpa", "eager": "moe_ft_eager"}
 
@@ -28,28 +29,31 @@ def _attend(
         return stock(module, query, key, value, attention_mask, **options)
     if attention_mask is None or attention_mask.numel() != 1 or options.get("position_bias") is not None:
         raise NotPackable
-    dtype = query.dtype
-    # On the CPU, the bfloat16 attention kernel is slower than the float32 one.
-    work = torch.float32 if kind == "sdpa" and query.device.type == "cpu" else dtype
-    by_node = [states[0].transpose(0, 1).to(work) for states in (query, key, value)]
+    by_node = [states[0].transpose(0, 1) for states in (query, key, value)]
     outputs, start = [], 0
     for group in batch.groups:
         nodes = slice(start, start + group.numel()) if batch.origins is None else group.flatten()
         rows = [_pick(states, nodes).unflatten(0, group.shape).transpose(1, 2) for states in by_node]
-        mask = _mask(kind, group.shape[1], options.get("sliding_window"), rows[0])
-        outputs.append(stock(module, *rows, mask, **options)[0].flatten(0, 1))
+        outputs.append(_attend_rows(kind, stock, module, rows, options).flatten(0, 1))
         start += group.numel()
     output = torch.cat(outputs) if len(outputs) > 1 else outputs[0]
-    return (output if batch.origins is None else output.index_select(0, batch.origins))[None].to(dtype), None
+    return (output if batch.origins is None else output.index_select(0, batch.origins))[None], None
+
+
+def _attend_rows(kind: str, stock: Any, module: Any, rows: list[Tensor], options: dict[str, Any]) -> Tensor:
+    query, key, value = rows
+    length, window = query.shape[2], options.get("sliding_window")
+    causal = kind == "sdpa" and (window is None or length <= window)
+    if causal and not options.get("dropout") and query.is_cpu and query.dtype == torch.bfloat16:
+        return blocked_attention(query, key, value, options.get("scaling") or query.shape[-1] ** -0.5)
+    return stock(module, *rows, None if causal else _mask(length, window, query), **options)[0]
 
 
 def _pick(states: Tensor, nodes: slice | Tensor) -> Tensor:
     return states[nodes] if isinstance(nodes, slice) else states.index_select(0, nodes)
 
 
-def _mask(kind: str, length: int, window: int | None, like: Tensor) -> Tensor | None:
-    if kind == "sdpa" and (window is None or length <= window):
-        return None
+def _mask(length: int, window: int | None, like: Tensor) -> Tensor:
     visible = torch.ones(length, length, dtype=torch.bool, device=like.device).tril().triu(1 - (window or length))
     return like.new_zeros(1, 1, length, length).masked_fill(~visible, torch.finfo(like.dtype).min)
 
