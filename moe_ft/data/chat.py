@@ -52,9 +52,9 @@ class ChatFormat:
         return re.compile("|".join(map(re.escape, tokens)) or "$^")
 
     @cached_property
-    def preamble(self) -> str:
-        """What the template puts before a first request, such as a default system prompt."""
-        return self.render([{"role": "user", "content": _MARK}]).partition(_MARK)[0]
+    def frame(self) -> tuple[str, str]:
+        """What the template puts before a first request, such as a system prompt, and between it and the answer."""
+        return self.render([{"role": "user", "content": _MARK}], None, True).partition(_MARK)[::2]
 
     @cached_property
     def terminator(self) -> str | None:

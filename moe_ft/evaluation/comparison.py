@@ -164,10 +164,14 @@ def _routing_totals(
 
 
 def rounding_floor(base: Runner, examples: Sequence[Example]) -> float:
-    """The KL between two runs of the base that differ only in how tokens are batched."""
-    # A neighbour changes the shape of every product, and with it the order of sums.
-    neighbour = Example.of(examples[0].ids[:-25:-1])
+    """The KL between two runs of the base whose embeddings differ by one rounding."""
+
+    def nudge(_: Any, __: Any, embeddings: Tensor) -> Tensor:
+        signs = 1 - 2 * (torch.arange(embeddings.shape[-1], device=embeddings.device) % 2)
+        return (embeddings.double() * (1 + signs.double() * torch.finfo(embeddings.dtype).eps / 2)).to(embeddings.dtype)
+
     with base.inference():
-        alone, head = base.forward(base.batch(examples))
-        together = base.forward(base.batch([*examples, neighbour]))[0][: len(alone)]
-        return max(float(head.divergence(together, head, alone)) / len(alone), 0.0)
+        exact, head = base.forward(base.batch(examples))
+        with base.model.get_input_embeddings().register_forward_hook(nudge):
+            nudged = base.forward(base.batch(examples))[0]
+        return max(float(head.divergence(nudged, head, exact)) / len(exact), 0.0)

@@ -60,7 +60,8 @@ class Harness:
     def _text(self, tokens: Any) -> str:
         text = decode(self.encoder, tokens)
         if self.encoder.tokenizer.chat_template:
-            text = text.removeprefix(self.encoder.chat.preamble)
+            before, after = self.encoder.chat.frame
+            text = text.removeprefix(before).removesuffix(after).removesuffix(self.encoder.chat.terminator or "")
         return text if len(text) <= _SHOWN_CHARACTERS else "…" + text[-_SHOWN_CHARACTERS:]
 
     def _worst(self, comparisons: dict[str, Comparison]) -> list[dict[str, Any]]:

@@ -25,7 +25,7 @@ def figure_rows(report: dict[str, Any], intervals: bool = False) -> Rows:
         "exact_match_before": ("Exact before", ".1%"),
         "exact_match_after": ("Exact after", ".1%"),
         "kl": ("KL", ".4f"),
-        "kl_noise_floor": ("KL floor", ".0e"),
+        "kl_noise_floor": ("KL floor", ".4f"),
         "top1_agreement": ("Same top-1", ".1%"),
         "routing_overlap": ("Same experts", ".1%"),
         "tokens": ("Tokens", ","),

@@ -54,7 +54,7 @@ def _advice(training: dict[str, Any], learned: bool, excess: float) -> str:
             return "Next, try --method lora: new experts only learn data that routers can tell from ordinary text."
         return "Next, try more --num_train_epochs, or a higher --learning_rate."
     if excess < SLIGHT_KL:
-        return "To learn more, try more --num_train_epochs or a higher --lora_rank. Otherwise it is ready to export."
+        return "To learn more, try more --num_train_epochs. Otherwise it is ready to export."
     if not training.get("replay_samples"):
         return "Next, try training with --replay self, which holds the model to what it knew."
     return f"To forget less, try --max_forgetting {excess / 2:.2g}, or add text of that kind with --replay FILE."

@@ -46,6 +46,14 @@ def test_the_figures_match_a_plain_loop(tokenizer):
     assert forgetting_metric().compute(predictions=TEXTS, model=adapter, tokenizer=tokenizer)["kl"] == figures["kl"]
 
 
+def test_the_floor_is_what_the_float_type_rounds_away(tokenizer):
+    wide, narrow = (
+        measure_forgetting(MoEAdapter(tiny_model().to(dtype)).add_lora(), tokenizer, {"texts": TEXTS})["texts"]
+        for dtype in (torch.float32, torch.bfloat16)
+    )
+    assert wide["kl"] == narrow["kl"] == 0 and narrow["kl_noise_floor"] > 10 * wide["kl_noise_floor"]
+
+
 def test_exact_match_is_what_greedy_decoding_gives(train, tokenizer, tmp_path):
     train(tmp_path, "--method full --replay none --report false --max_steps 25 --learning_rate 1e-2")
     runner, rows = Runner(MoEAdapter.from_pretrained(tmp_path)), chat_rows(30, seed=9)
