@@ -41,6 +41,7 @@ PEERS: dict[str, dict[str, Any]] = {
     "trl-grouped": {"gradient_checkpointing": False, "train_sampling_strategy": "group_by_length"},
 }
 METHODS = ("lora", "plugin", "experts", "last", "full")
+COLUMNS = ("Case", "Contender", "Tokens/s", "Whole command, s", "Peak GB", "Of product rate", "Mean loss", "Trainable")
 
 
 def random_model(shape: str, dtype: torch.dtype, device: torch.device) -> Any:
@@ -119,18 +120,13 @@ def work(options: argparse.Namespace, case: str, contender: str, folder: str) ->
         stock = contender in PEERS
         model = AutoModelForCausalLM.from_pretrained(GRANITE, dtype=dtype).to(device) if stock else load_model(GRANITE)
         tokenizer = load_tokenizer(GRANITE)
-    examples, active, clock = (
-        rows(options, shape, kind, tokenizer, batch * options.steps),
-        active_parameters(model),
-        Clock(),
-    )
+    examples = rows(options, shape, kind, tokenizer, batch * options.steps)
+    active, clock = active_parameters(model), Clock()
     settings = {
         "output_dir": folder,
         "max_steps": options.steps,
         "per_device_train_batch_size": batch,
         "learning_rate": 1e-4,
-    }
-    settings |= {
         "train_sampling_strategy": "sequential",
         "save_strategy": "no",
         "logging_steps": options.steps,
@@ -198,23 +194,7 @@ def main(arguments: list[str]) -> None:
     if options.worker:
         Path(options.worker[2], "result.json").write_text(json.dumps(work(options, *options.worker)))
         return
-    print(
-        markdown(
-            [
-                [
-                    "Case",
-                    "Contender",
-                    "Tokens/s",
-                    "Whole command, s",
-                    "Peak GB",
-                    "Of product rate",
-                    "Mean loss",
-                    "Trainable",
-                ]
-            ]
-        ),
-        end="",
-    )
+    print(markdown([COLUMNS]), end="")
     for case in options.cases:
         rounds = [[timed_process(arguments, case, name) for name in options.contenders] for _ in range(options.rounds)]
         for name, results in zip(options.contenders, zip(*rounds, strict=True), strict=True):

@@ -140,7 +140,9 @@ def _conversation(turns: Any, cells: dict[str, Any], answers: int = 0, is_pair: 
 
 def _message(turn: Mapping[str, Any]) -> dict[str, Any]:
     message = _without_nulls({str(key).strip().lower(): value for key, value in turn.items()})
-    role = str(message.pop("role", message.pop("from", None))).strip().lower()
+    role = str(message.pop("role", message.pop("from", ""))).strip().lower()
+    if not role:
+        raise UserError("a turn has no role.")
     if not {"content", "value", "tool_calls"} & {str(key).strip().lower() for key in turn}:
         raise UserError(f"a turn by {role!r} has no content.")
     content = message.pop("content", message.pop("value", ""))

@@ -117,7 +117,7 @@ def _read_table(path: Path) -> Iterator[Row]:
     with path.open(encoding="utf-8-sig") as file:
         first = next((line for line in file if line.strip()), "")
         declared = first.strip().lower().startswith("sep=")  # Excel's way to name the delimiter
-        delimiter = "\t" if path.suffix.lower() == ".tsv" else max(",;\t|", key=first.count)
+        delimiter = max("\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|", key=first.count)
         file.seek(0)
         reader = csv.reader(file, delimiter=delimiter, skipinitialspace=delimiter != "\t", strict=True)
         header: list[str] = []

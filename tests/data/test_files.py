@@ -42,8 +42,9 @@ def write_table(path, header=("prompt", "completion"), encoding="utf-8", blanks=
         {"quoting": csv.QUOTE_ALL},
     ],
 )
-def test_tables_as_people_save_them(options, tmp_path):
-    assert read(write_table(tmp_path / "a.csv", **options)) == (TEXT, ["null<|end|>", "007<|end|>", "NA<|end|>"])
+@pytest.mark.parametrize("name", ["a.csv", "a.tsv"])
+def test_tables_as_people_save_them(options, name, tmp_path):
+    assert read(write_table(tmp_path / name, **options)) == (TEXT, ["null<|end|>", "007<|end|>", "NA<|end|>"])
 
 
 def test_every_container_gives_the_same_examples(tmp_path):
