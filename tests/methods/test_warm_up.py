@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -56,6 +58,12 @@ def test_auto_adds_experts_only_for_data_that_routers_can_tell_apart(replay, met
     warm_up = prepared("granitemoe", tokenizer, replay).start_warm_up(load_examples(NEW, tokenizer))
     chosen, reason = choose_method(warm_up, retains=True)
     assert chosen == method and "% of the new tokens" in reason
+
+
+@pytest.mark.parametrize("rows, method", [(NEW, "lora+plugin"), ([{"prompt": "a", "completion": "b"}], "lora")])
+def test_auto_asks_more_of_conversations(rows, method, tokenizer):
+    warm_up = SimpleNamespace(examples=load_examples(rows, tokenizer), separability=lambda: (0.9, 0.001))
+    assert choose_method(warm_up, retains=True)[0] == method
 
 
 def test_layers_that_were_not_chosen_stay_dormant(tokenizer):
