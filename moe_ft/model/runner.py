@@ -137,6 +137,7 @@ class Runner:
                 hidden, head = self.forward(batch)
             yield batch, hidden, head
 
+    @torch.no_grad()
     def mean_loss(self, examples: Sequence[Example]) -> float:
         """Nats per labelled token, with the work split between ranks."""
         mine = sum(float(head.cross_entropy(h, b.targets)) for b, h, head in self.sweep(examples) if b.members)

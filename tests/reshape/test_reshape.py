@@ -67,7 +67,7 @@ def test_upcycled_copies_diverge_in_training(train, tmp_path):
         "--method last --router train --replay none --report false --learning_rate 1e-2",
         model=tmp_path / "moe",
     )
-    down = find_layers(MoEAdapter.from_pretrained(tmp_path / "run").merge())[0].experts.down_proj
+    down = find_layers(MoEAdapter.from_pretrained(tmp_path / "run", dtype=torch.float32).merge())[0].experts.down_proj
     assert torch.pdist(down.flatten(1)).min() > 0.01
 
 
@@ -149,7 +149,7 @@ def test_a_shared_expert_starts_as_a_no_op_and_trains_alone(family, train, tmp_p
     train(tmp_path / "run", "--method shared --replay none --report false", model=tmp_path / "shared")
     before, after = (
         stock(tmp_path / "shared").state_dict(),
-        MoEAdapter.from_pretrained(tmp_path / "run").merge().state_dict(),
+        MoEAdapter.from_pretrained(tmp_path / "run", dtype=torch.float32).merge().state_dict(),
     )
     changed = [name for name in before if not torch.equal(before[name], after[name])]
     assert changed and all("shared" in name for name in changed)
