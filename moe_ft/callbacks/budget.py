@@ -42,7 +42,8 @@ class ForgettingBudgetCallback(MoECallback):
         if state.global_step % max(state.max_steps // _CHECKS, 1) and state.global_step < state.max_steps:
             return
         kl = self.held_out.mean_divergence(self.student)
-        change = min(max(kl / (_AIM * self.max_kl), 1 / _MAX_CHANGE**0.5), _MAX_CHANGE)
+        # KL falls more slowly than the weight rises, so the weight answers to the square of the miss.
+        change = min(max((kl / (_AIM * self.max_kl)) ** 2, 1 / _MAX_CHANGE**0.5), _MAX_CHANGE)
         self.anchor.weight = min(max(self.anchor.weight * change, _WEIGHT_RANGE[0]), _WEIGHT_RANGE[1])
         self.closest = kl if self.closest is None else min(kl, self.closest)
         self.latest, control.should_log = {"forgetting/held_out_replay": kl}, True

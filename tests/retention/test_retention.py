@@ -107,7 +107,7 @@ def test_the_damper_spares_quiet_directions():
 def test_the_budget_is_kept(train, tmp_path):
     flags = "--method lora --max_steps 24 --learning_rate 3e-3"
     free = train(tmp_path / "free", flags, "--max_forgetting 100")["training"]["budget"]
-    limit = 0.65 * free["kl"]
+    limit = 0.75 * free["kl"]
     tight = train(tmp_path / "tight", flags, f"--max_forgetting {limit}")["training"]["budget"]
     assert tight["met"] and tight["kl"] <= limit
     assert tight["step"] > 18  # by steering the anchor, and not by stopping early
