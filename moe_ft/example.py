@@ -39,6 +39,11 @@ class Example:
     def label_count(self) -> int:
         return int(self.labelled.sum())
 
+    def opening(self, labels: int) -> "Example":
+        """Up to and including the first `labels` labelled tokens."""
+        end = np.flatnonzero(self.labelled)[:labels][-1] + 1
+        return Example(self.ids[:end], self.labelled[:end])
+
     @property
     def has_prompt(self) -> bool:
         return self.label_count < len(self) - 1

@@ -159,7 +159,8 @@ def _routing_totals(
     kept = (before.picks[..., None] == picks[..., None, :]).any(-1).float().mean(-1)  # (layers, nodes)
     totals["usage_after"] = totals["usage_after"][:, order.argsort()]
     totals["kept"] = (kept * batch.uses).sum(1)
-    totals["plugin_tokens"] = ((picks >= old_count).any(-1) * batch.uses).sum(1).float()
+    if len(order) > old_count:
+        totals["plugin_tokens"] = ((picks >= old_count).any(-1) * batch.uses).sum(1).float()
     return totals, kept.mean(0)
 
 

@@ -51,9 +51,9 @@ def learning_figures(comparison: Comparison) -> dict[str, Any]:
 def forgetting_figures(comparison: Comparison, base: Runner) -> dict[str, Any]:
     names = {"kl": "kl", "top1_agreement": "agrees", "routing_overlap": "overlap"}
     figures = _ratios({name: comparison.per_example(source) for name, source in names.items()}, comparison.counts)
-    probe = take_tokens(
-        (Example.of(example.ids[-_FLOOR_TOKENS:]) for example in comparison.examples), _FLOOR_TOKENS // 2
-    )
+    # Whole openings: text cut off from its start is far more sensitive to rounding than what was measured.
+    openings = (example.opening(_FLOOR_TOKENS) for example in comparison.examples)
+    probe = take_tokens(openings, _FLOOR_TOKENS, labelled_only=True)
     return _losses(comparison) | figures | {"kl_noise_floor": rounding_floor(base, probe)}
 
 

@@ -115,6 +115,6 @@ def _routing(comparison: Comparison) -> dict[str, Any]:
     }
     if "kept" in totals:
         figures["drift"] = (1 - totals["kept"] / tokens).tolist()
-        if totals["usage_after"].shape != totals["usage_before"].shape:
-            figures["plugin_firing"] = (totals["plugin_tokens"] / tokens).tolist()
+    if "plugin_tokens" in totals:
+        figures["plugin_firing"] = (totals["plugin_tokens"] / tokens).tolist()
     return figures

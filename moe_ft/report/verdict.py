@@ -45,16 +45,16 @@ def verdict(report: dict[str, Any]) -> list[str]:
     answers = report.get("answers")
     if answers and answers["after"]["stops"] < answers["before"]["stops"] - 0.25:
         sentences.append("Its answers run on more often than before.")
-    return [*sentences, _advice(training, learned or not new, excess)]
+    return [*sentences, _advice(training, learned or not new, excess, (new or {}).get("exact_match_after") == 1)]
 
 
-def _advice(training: dict[str, Any], learned: bool, excess: float) -> str:
+def _advice(training: dict[str, Any], learned: bool, excess: float, mastered: bool) -> str:
     if not learned:
         if training.get("method") == "plugin":
             return "Next, try --method lora: new experts only learn data that routers can tell from ordinary text."
         return "Next, try more --num_train_epochs, or a higher --learning_rate."
     if excess < SLIGHT_KL:
-        return "To learn more, try more --num_train_epochs. Otherwise it is ready to export."
+        return "It is ready to export." + ("" if mastered else " To learn more, try more --num_train_epochs.")
     if not training.get("replay_samples"):
         return "Next, try training with --replay self, which holds the model to what it knew."
     return f"To forget less, try --max_forgetting {excess / 2:.2g}, or add text of that kind with --replay FILE."

@@ -49,8 +49,7 @@ class Teacher:
         examples, states = list(self.examples), list(self.states)
         for example, own in zip(self.examples, self.states, strict=True):
             if example.has_prompt == conversations:
-                end = np.flatnonzero(example.labelled)[:_START_TOKENS][-1] + 1
-                examples += [Example(example.ids[:end], example.labelled[:end])] * _START_REPEATS
+                examples += [example.opening(_START_TOKENS)] * _START_REPEATS
                 states += [own[:_START_TOKENS]] * _START_REPEATS
         return Teacher(examples, states, self.head)
 

@@ -109,3 +109,10 @@ def test_inspect_matches_the_routers_own_picks(base, tokenizer, tmp_path):
     assert found["domains"]["a"]["capacity_drops"]["1.0"] > found["domains"]["a"]["capacity_drops"]["2.0"] > 0
     losses = [bucket["nll_before"] for bucket in found["difficulty"]["buckets"]]
     assert losses == sorted(losses) and "The router" in found["difficulty"]["verdict"]
+
+
+def test_an_opening_keeps_the_prompt(tokenizer):
+    example = load_examples([{"prompt": "a long question", "completion": "an answer"}], tokenizer)[0]
+    opening = example.opening(3)
+    assert opening.label_count == 3 and len(opening) == example.last_answer.start + 3
+    assert len(example.opening(1000)) == example.last_answer.stop

@@ -6,6 +6,7 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 from moe_ft.report.page import write_report
+from tests.conftest import cli
 
 MARKUP = '<img src=x onerror="document.title=1">$\\frac$ [bold]'
 
@@ -49,3 +50,14 @@ def test_in_a_browser_the_page_is_offline_and_text_stays_text(report, tmp_path):
         assert page.evaluate("document.images.length > 8 && [...document.images].every(image => image.naturalWidth)")
         assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
     assert [url for url in requests if not url.startswith("data:")] == [(tmp_path / "report.html").as_uri()]
+
+
+def test_new_experts_traffic_is_shown_for_a_run_and_for_its_export(finished_run, base, data, tmp_path):
+    assert cli("export", finished_run, "--to", tmp_path / "export") == 0
+    flags = "--eval_data", data, "--eval_tokens 20 --sample_answers 0 --output_dir", tmp_path / "out"
+    assert cli("eval --model", tmp_path / "export", "--base", base, *flags) == 0
+    for folder in (finished_run, tmp_path / "out"):
+        routing = json.loads((folder / "report.json").read_text())["routing"]["prose"]
+        firing, picks = np.array(routing["plugin_firing"]), 2 * np.array(routing["after"])[:, 8:]  # top-2 of 8 + 2
+        assert firing.any() and (picks.max(1) - 1e-4 <= firing).all() and (firing <= picks.sum(1) + 1e-4).all()
+        assert "Tokens that pick a new expert" in (folder / "report.html").read_text()
