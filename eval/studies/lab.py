@@ -62,9 +62,11 @@ def build(
         n_group=groups,
         topk_group=1,
         norm_topk_prob=False,  # so that top-1 routers get a gradient
-        tie_word_embeddings=True,
+        tie_word_embeddings=False,
     )
     model = AutoModelForCausalLM.from_config(config)
+    # Small embeddings drown in the first updates, and a short run would then only time its escape from guessing.
+    model.get_input_embeddings().weight.data.normal_()
     if experts:
         use_fast_experts(model)
     return model
@@ -96,8 +98,8 @@ class Lab:
                 folder,
                 max_steps=self.steps,
                 per_device_train_batch_size=size.batch,
-                learning_rate=5e-3,
-                warmup_steps=0.05,
+                learning_rate=0.64 / size.hidden,
+                warmup_steps=0.1,
                 logging_steps=max(self.steps // 4, 1),
                 save_strategy="no",
                 seed=seed,
