@@ -17,7 +17,7 @@ from moe_ft.retention.memory import Teacher
 from moe_ft.retention.replay import MIN_TOKENS
 from moe_ft.retention.sampling import sample_replay
 
-DEFAULT_WEIGHT = 2.0
+DEFAULT_WEIGHT = 4.0
 _MIN_PASS_TOKENS = 192  # below this a pass costs more in reading weights than in arithmetic
 
 

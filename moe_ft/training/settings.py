@@ -106,7 +106,7 @@ class TrainerOptions(DataSettings):
     overwrite: bool = option(False, "Replace an earlier run in --output_dir.")
     replay: str = option("self", "What retention trains on: self, none, or a file to add to the self-written samples.")
     replay_tokens: int | None = option(None, "How many tokens to sample; by default this grows with the run.")
-    anchor_weight: float = option(2.0, "Weight of the KL loss to the base on replay.")
+    anchor_weight: float = option(4.0, "Weight of the KL loss to the base on replay.")
     shield: bool = option(True, "Keep LoRA updates out of the directions that replay uses most.")
     max_forgetting: float | None = option(None, "Steer the anchor and keep the best checkpoint within this KL.")
     forgetting_steps: int | None = option(None, "Measure and log forgetting every this many steps.")

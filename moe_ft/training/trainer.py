@@ -32,7 +32,8 @@ from moe_ft.training.memory_plan import fit_to_memory
 # A given --learning_rate is for the first of these pieces that trains, and the rest keep their ratio to it.
 LEARNING_RATES = {"lora": 1e-3, "plugin": 3e-4, "rows": 3e-5, "selected": 1e-4, "copy": 1e-4}
 _WHOLE_MODEL_RATE = 2e-5
-_SHIELDED_RATE = 2.5e-3  # damping slows LoRA, which matters where no new experts share the work
+# Damping slows LoRA, which a short run must make up for. In a longer run a higher rate only forgets more.
+_SHORT_RUN_STEPS, _MAX_SHORT_RUN_BOOST = 64, 2.5
 
 
 class MoETrainer(Trainer):
@@ -182,7 +183,7 @@ class MoETrainer(Trainer):
             if any("embed" in name for name in overlay.config.copies):
                 rates["selected"] = rates["copy"] = _WHOLE_MODEL_RATE
             if self.args.shield and self.args.replay != "none" and not overlay.config.new_experts:
-                rates["lora"] = _SHIELDED_RATE
+                rates["lora"] *= min(max(_SHORT_RUN_STEPS / self.planned_work()[0], 1) ** 0.5, _MAX_SHORT_RUN_BOOST)
             groups: dict[tuple[str, bool, bool], list[Tensor]] = {}
             routers = {layer.router_weight_name for layer in overlay.layers}
             for piece, name, tensor in overlay.items():
