@@ -3,9 +3,7 @@
 from moe_ft.methods.warm_up import WarmUp
 
 # A new expert is trained to replace an answer, so even rare picks on other text cost more than a shielded LoRA does.
-MAX_MISFIRES = 0.004
-# A task posed in ordinary words shares its tokens with other chat, so conversations must stand out almost wholly.
-MIN_WINS_OF_TEXT, MIN_WINS_OF_CONVERSATIONS = 0.6, 0.97
+MIN_WINS, MAX_MISFIRES = 0.99, 0.002
 
 
 def choose_method(warm_up: WarmUp | None, retains: bool) -> tuple[str, str]:
@@ -17,7 +15,6 @@ def choose_method(warm_up: WarmUp | None, retains: bool) -> tuple[str, str]:
         )
     wins, misfires = warm_up.separability()
     finding = f"new router rows win {wins:.0%} of the new tokens and {misfires:.1%} of unseen replay"
-    needed = MIN_WINS_OF_CONVERSATIONS if warm_up.examples[0].has_prompt else MIN_WINS_OF_TEXT
-    if wins >= needed and misfires <= MAX_MISFIRES:
+    if wins >= MIN_WINS and misfires <= MAX_MISFIRES:
         return "lora+plugin", f"Chose lora+plugin: {finding}, so new experts can learn without disturbing other text."
-    return "lora", f"Chose lora: {finding}. New experts need at least {needed:.0%} and at most {MAX_MISFIRES:.1%}."
+    return "lora", f"Chose lora: {finding}. New experts need at least {MIN_WINS:.0%} and at most {MAX_MISFIRES:.1%}."

@@ -23,6 +23,7 @@ from moe_ft.routing.usage import per_expert
 STEPS = ("rows", "imitate", "task")
 SAMPLE_TOKENS = 2048
 DORMANT_BELOW = 0.05  # share of held-out new tokens that a layer's rows must win
+_FIRST_LAYERS_DIVISOR = 6
 _STRICTNESS = (1.0, 0.3, 0.05)  # tried in turn, until some layer is not dormant
 _IMITATION_STEPS, _IMITATION_ROWS, _IMITATION_RATE = 16, 256, 0.01
 _TASK_STEPS, _TASK_RATE = 4, 3e-4
@@ -104,6 +105,10 @@ class WarmUp:
     def rows(self) -> dict[str, float]:
         """Fit the rows on most tokens, and judge them on the rest."""
         layers = self.overlay.layers
+        if self.replay and self.active == layers:
+            # The first layers route by the token itself, so rows there fire on words that replay lacks. On a text's
+            # first token that breaks its attention sink, and with it the whole text.
+            self.active = layers[len(layers) // _FIRST_LAYERS_DIVISOR :]
         for strictness in _STRICTNESS:
             mine = track(ranks.my_share(layers), "Warm-up: router rows", "layer")
             rates = ranks.join_shares([self._fit_layer(layer, strictness) for layer in mine])

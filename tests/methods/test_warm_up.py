@@ -1,5 +1,3 @@
-from types import SimpleNamespace
-
 import pytest
 import torch
 
@@ -55,15 +53,18 @@ def test_warm_up_forgets_less_than_cloning(tokenizer):
 
 @pytest.mark.parametrize("replay, method", [(OLD, "lora+plugin"), ([str(3**power) for power in range(40, 90)], "lora")])
 def test_auto_adds_experts_only_for_data_that_routers_can_tell_apart(replay, method, tokenizer):
-    warm_up = prepared("granitemoe", tokenizer, replay).start_warm_up(load_examples(NEW, tokenizer))
+    new = load_examples([str(7**power) for power in range(400, 410)], tokenizer)  # long, so that end tokens are rare
+    warm_up = prepared("granitemoe", tokenizer, replay).start_warm_up(new)
     chosen, reason = choose_method(warm_up, retains=True)
     assert chosen == method and "% of the new tokens" in reason
 
 
-@pytest.mark.parametrize("rows, method", [(NEW, "lora+plugin"), ([{"prompt": "a", "completion": "b"}], "lora")])
-def test_auto_asks_more_of_conversations(rows, method, tokenizer):
-    warm_up = SimpleNamespace(examples=load_examples(rows, tokenizer), separability=lambda: (0.9, 0.001))
-    assert choose_method(warm_up, retains=True)[0] == method
+@pytest.mark.parametrize("layers, first_is_used", [(None, False), ("0-4", True)])
+def test_the_first_layers_stay_dormant_unless_chosen(layers, first_is_used, tokenizer):
+    adapter = MoEAdapter(tiny_model(hidden_size=64, num_hidden_layers=6)).add_experts(2, layers=layers)
+    adapter.replay = list(load_examples(OLD, tokenizer))
+    adapter.warm_up(NEW, tokenizer, steps=["rows"])
+    assert new_picks(adapter, tokenizer, NEW).sum(1).bool().tolist()[:2] == [first_is_used, True]
 
 
 def test_layers_that_were_not_chosen_stay_dormant(tokenizer):
