@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader
 
 from moe_ft.example import Example
 from moe_ft.model import ranks
+from moe_ft.training.arguments import MoETrainingArguments
 
 
 class GlobalBatches:
@@ -44,3 +45,11 @@ class ExampleLoader(DataLoader):
         # Its own generator, so that starting an epoch leaves the global random state as a resume would find it.
         super().__init__(data, batch_sampler=batches, collate_fn=_collate, generator=torch.Generator())
         self.set_epoch = batches.set_epoch
+
+
+def example_loader(examples: Sequence[Example], args: MoETrainingArguments) -> ExampleLoader:
+    seed = args.seed if args.data_seed is None else args.data_seed
+    if args.train_sampling_strategy == "sequential":
+        seed = None
+    batches = GlobalBatches(len(examples), args.per_device_train_batch_size, seed, args.dataloader_drop_last)
+    return ExampleLoader(examples, batches)

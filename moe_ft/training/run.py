@@ -30,6 +30,7 @@ from moe_ft.routing.usage import measure_usage
 from moe_ft.training.arguments import MoETrainingArguments, encoder_for
 from moe_ft.training.configure import candidate_method, configure
 from moe_ft.training.evaluating import evaluate_overlay, make_harness
+from moe_ft.training.flags import check_flags
 from moe_ft.training.memory_plan import memory_per_rank
 from moe_ft.training.planning import Planner, compute_dtype
 from moe_ft.training.run_folder import RunFolder
@@ -46,11 +47,12 @@ class Run:
         self.settings, self.args, self.folder = settings, args, RunFolder(args.output_dir)
         self.resuming = str(args.resume_from_checkpoint).lower() not in ("none", "false")
         self.retains = args.replay != "none"
-        self._check_flags()
+        check_flags(settings, args)
+        self._check_folder()
         self.continues = is_overlay(settings.model)
         source = OverlayConfig.read(settings.model).base_location(settings.model) if self.continues else settings.model
         planner = Planner(settings, args, args.device, memory_per_rank(args.device, ranks.world_size()))
-        if planner.published and self.sharded:
+        if planner.published and settings.sharded:
             raise UserError("A checkpoint published in FP8 or MXFP4 cannot be sharded. Use DDP, or its bf16 version.")
         if args.balance == "bias":
             selection_biases(planner.model, None)
@@ -66,36 +68,12 @@ class Run:
         if args.push_to_hub:
             hub.check_access(args.hub_model_id or self.folder.path.name, args.hub_token)
 
-    @property
-    def sharded(self) -> bool:
-        return max(self.settings.fsdp_size, self.settings.ep_size) > 1
-
-    def _check_flags(self) -> None:
+    def _check_folder(self) -> None:
         settings, args = self.settings, self.args
-        parse_steps(settings.warm_up)
         if self.folder.path.resolve() == Path(settings.model).resolve():
             raise UserError("--output_dir must differ from --model.")
         if not (self.resuming and self.folder.saved_settings()):
             self.folder.require_free(args.overwrite)
-        shards = max(settings.fsdp_size, settings.ep_size)
-        if self.sharded and (shards != ranks.world_size() or shards % settings.ep_size):
-            raise UserError(
-                f"--fsdp_size {settings.fsdp_size} with --ep_size {settings.ep_size} needs {shards} processes, a "
-                f"multiple of --ep_size; there are {ranks.world_size()}. Start them with torchrun or accelerate launch."
-            )
-        if self.sharded and (settings.quantize or settings.tasks or args.fp16):
-            raise UserError("--quantize, --tasks and --fp16 do not work on a sharded model. Drop them, or use DDP.")
-        if args.push_to_hub and args.hub_format == "peft" and (settings.method != "lora" or settings.router == "train"):
-            raise UserError("--hub_format peft needs --method lora with frozen routers.")
-        steers = (
-            args.router_unfreeze_at
-            or args.router_freeze_at is not None
-            or args.router_learning_rate
-            or args.revive_experts
-        )
-        balances = args.balance not in ("none", "bias") or args.router_z_loss
-        if (steers or (balances and "plugin" not in settings.method)) and settings.router != "train":
-            raise UserError("Router schedules and rates, balance losses and revival all need --router train.")
 
     def _split(self, data: Examples) -> tuple[Examples, Examples | None]:
         if self.settings.eval_data:

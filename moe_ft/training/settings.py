@@ -33,6 +33,10 @@ class LoadSettings:
     fsdp_size: int = option(1, "Shard the base model over this many processes.")
     ep_size: int = option(1, "Spread the experts over this many processes.")
 
+    @property
+    def sharded(self) -> bool:
+        return max(self.fsdp_size, self.ep_size) > 1
+
 
 @dataclass
 class DataSettings:
@@ -104,6 +108,7 @@ class RunSettings(EvalSettings, LoadSettings):
 class TrainerOptions(DataSettings):
     token_budget: int | None = option(None, "Most tokens in one pass. Larger steps are split, with the same gradient.")
     overwrite: bool = option(False, "Replace an earlier run in --output_dir.")
+    save_minutes: float = option(14.0, "Also save a checkpoint when this many minutes have passed since the last.")
     replay: str = option("self", "What retention trains on: self, none, or a file to add to the self-written samples.")
     replay_tokens: int | None = option(None, "How many tokens to sample; by default this grows with the run.")
     anchor_weight: float = option(4.0, "Weight of the KL loss to the base on replay.")

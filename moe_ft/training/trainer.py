@@ -1,33 +1,26 @@
 """transformers' Trainer for a model with an overlay."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
-from pathlib import Path
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import Trainer
-from transformers.trainer_utils import get_last_checkpoint
 
 from moe_ft.adapter import MoEAdapter
 from moe_ft.data.examples import Examples
 from moe_ft.errors import UserError
 from moe_ft.example import Example, shared_length
-from moe_ft.files import remove
 from moe_ft.model import ranks
-from moe_ft.model.overlay_config import is_overlay
 from moe_ft.model.runner import Runner
 from moe_ft.progress import say
-from moe_ft.publish import hub
 from moe_ft.retention.replay import replay_budget
 from moe_ft.routing.editing import has_constant_weights, trainable_router_tensors
 from moe_ft.training.arguments import MoETrainingArguments, encoder_for
-from moe_ft.training.batches import ExampleLoader, GlobalBatches
-from moe_ft.training.checkpoints import Interrupted, StopOnSignal, optimizer_file, save_checkpoint
+from moe_ft.training.batches import ExampleLoader, example_loader
 from moe_ft.training.controls import retention_callbacks, routing_callbacks
 from moe_ft.training.memory_plan import fit_to_memory
+from moe_ft.training.saving import SavingTrainer
 
 # A given --learning_rate is for the first of these pieces that trains, and the rest keep their ratio to it.
 LEARNING_RATES = {"lora": 1e-3, "plugin": 3e-4, "rows": 3e-5, "selected": 1e-4, "copy": 1e-4}
@@ -36,7 +29,7 @@ _WHOLE_MODEL_RATE = 2e-5
 _SHORT_RUN_STEPS, _MAX_SHORT_RUN_BOOST = 64, 2.5
 
 
-class MoETrainer(Trainer):
+class MoETrainer(SavingTrainer):
     """Takes raw or tokenised data, packs each step, and installs retention and routing controls."""
 
     control: Any
@@ -64,20 +57,18 @@ class MoETrainer(Trainer):
         model = self.adapter.model
         self.encoder = encoder_for(processing_class, args)
         data = self.encoder.load(train_dataset)
-        self._stop, self._prepared = StopOnSignal(), False
+        self._prepared = False
         self._has_replay = False
         use_cache = getattr(model.config, "use_cache", None)
-        # Trainer refuses to checkpoint a sharded model's optimiser, which `save_checkpoint` can.
-        with _set(args, save_only_model=True):
-            super().__init__(
-                model=model,
-                args=args,
-                train_dataset=data,
-                eval_dataset=None if eval_dataset is None else self.encoder.load(eval_dataset),
-                processing_class=processing_class,
-                callbacks=[self._stop, *routing_callbacks(args, data, model), *(callbacks or [])],
-                **options,
-            )
+        super().__init__(
+            model=model,
+            args=args,
+            train_dataset=data,
+            eval_dataset=None if eval_dataset is None else self.encoder.load(eval_dataset),
+            processing_class=processing_class,
+            callbacks=[*routing_callbacks(args, data, model), *(callbacks or [])],
+            **options,
+        )
         if use_cache is not None:
             model.config.use_cache = use_cache  # Trainer turns it off for good, which slows every later generation
         self.runner = Runner(model, args.token_budget)
@@ -111,34 +102,11 @@ class MoETrainer(Trainer):
             )
         self._has_replay = True
 
-    def train(self, resume_from_checkpoint: str | bool | None = None, **options: Any) -> Any:
-        args = self.args
-        checkpoint = resume_from_checkpoint if resume_from_checkpoint is not None else args.resume_from_checkpoint
-        resuming = str(checkpoint).lower() not in ("none", "false")
-        if str(checkpoint).lower() == "true":
-            checkpoint = get_last_checkpoint(args.output_dir)  # with none yet, the run starts over
-        if not resuming:
-            self._claim_output_dir()
+    def _prepare(self, checkpoint: str | None) -> None:
         if not self.adapter.trainable_parameters:
             raise UserError("Nothing would train. Call add_lora, add_experts, select_experts or train_layers first.")
-        if not self._prepared:
-            self._prepare(str(checkpoint) if resuming and checkpoint else None)
-        with self._stop.listening():
-            result = super().train(checkpoint if resuming else None, **options)
-        if self._stop.stopped:
-            raise Interrupted(f"Stopped after step {self.state.global_step}. Go on with --resume_from_checkpoint true.")
-        return result
-
-    def _claim_output_dir(self) -> None:
-        folder = Path(self.args.output_dir)
-        checkpoints = list(folder.glob("checkpoint-*"))
-        taken = ranks.from_all(bool(checkpoints) or is_overlay(folder))[0]
-        if taken and not self.args.overwrite:
-            raise UserError(f"{folder} holds an earlier run. Choose another folder, resume it, or set overwrite.")
-        for checkpoint in checkpoints if ranks.rank() == 0 else ():
-            remove(checkpoint)
-
-    def _prepare(self, checkpoint: str | None) -> None:
+        if self._prepared:
+            return
         args, config = self.args, self.adapter.config
         retains = args.replay != "none"
         self.prepare_retention()
@@ -163,18 +131,7 @@ class MoETrainer(Trainer):
         self._prepared = True
 
     def get_train_dataloader(self) -> ExampleLoader:
-        args = self.args
-        seed = (
-            None
-            if args.train_sampling_strategy == "sequential"
-            else args.seed
-            if args.data_seed is None
-            else args.data_seed
-        )
-        batches = GlobalBatches(
-            len(self.train_dataset), args.per_device_train_batch_size, seed, args.dataloader_drop_last
-        )
-        return ExampleLoader(self.train_dataset, batches)
+        return example_loader(self.train_dataset, self.args)
 
     def create_optimizer(self, model: Any = None) -> Any:
         if self.optimizer is None:
@@ -275,43 +232,3 @@ class MoETrainer(Trainer):
         self.log(metrics)
         self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
         return metrics
-
-    def _save_checkpoint(self, model: Any, trial: Any) -> None:
-        folder = save_checkpoint(self)
-        if self.args.push_to_hub and self.args.hub_strategy != "end" and ranks.rank() == 0:
-            try:
-                self._push(folder, "overlay")
-            except UserError as error:
-                say(f"Training goes on. {error}")
-
-    def _load_optimizer_and_scheduler(self, checkpoint: str) -> None:
-        path = optimizer_file(checkpoint, ranks.is_sharded(self.model))
-        if not path.exists():
-            raise UserError(f"{checkpoint} has no {path.name}, so it cannot be resumed with these processes.")
-        self.optimizer.load_state_dict(torch.load(path, map_location="cpu", weights_only=True))
-        self.lr_scheduler.load_state_dict(torch.load(Path(checkpoint, "scheduler.pt"), weights_only=True))
-
-    def init_hf_repo(self, token: str | None = None) -> None:
-        self.hub_model_id = hub.check_access(
-            self.args.hub_model_id or Path(self.args.output_dir).name, self.args.hub_token
-        )
-
-    def _push(self, folder: str | Path, kind: str) -> str:
-        return hub.push(folder, self.hub_model_id, kind, self.args.hub_private_repo is not False, self.args.hub_token)
-
-    def push_to_hub(self, *_: Any, **__: Any) -> str | None:
-        """Publish the result in `hub_format`. Only model files and the card are uploaded."""
-        if self.hub_model_id is None:
-            self.init_hf_repo()
-        self.model.save_pretrained(self.args.output_dir)
-        return self._push(self.args.output_dir, self.args.hub_format) if ranks.rank() == 0 else None
-
-
-@contextmanager
-def _set(target: Any, **values: Any) -> Iterator[None]:
-    earlier = {name: getattr(target, name) for name in values}
-    vars(target).update(values)
-    try:
-        yield
-    finally:
-        vars(target).update(earlier)
