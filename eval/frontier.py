@@ -19,7 +19,7 @@ from transformers import AutoModelForCausalLM
 from eval.common import GRANITE, markdown
 from moe_ft import load_model
 from moe_ft.cli.main import main as moe_ft
-from moe_ft.data.examples import Encoder
+from moe_ft.data.encoder import Encoder
 from moe_ft.data.suite import built_in_suite
 from moe_ft.evaluation.comparison import compare
 from moe_ft.evaluation.forgetting import learning_figures

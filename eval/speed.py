@@ -15,7 +15,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, TrainerCallback, set_
 
 from eval.common import GRANITE, markdown, small_tokenizer
 from moe_ft import MoEAdapter, MoETrainer, MoETrainingArguments, load_model
-from moe_ft.data.examples import Encoder
+from moe_ft.data.encoder import Encoder
 from moe_ft.data.suite import built_in_suite
 from moe_ft.example import Example
 from moe_ft.model import hardware

@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM
 from eval.common import GRANITE
 from moe_ft import MoEAdapter, load_examples, load_model, measure_forgetting
 from moe_ft.data.demo_domain import beacon_rows
-from moe_ft.data.examples import Encoder
+from moe_ft.data.encoder import Encoder
 from moe_ft.data.suite import built_in_suite
 from moe_ft.evaluation.forgetting import measured_part
 from moe_ft.model import hardware

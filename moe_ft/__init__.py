@@ -10,7 +10,7 @@ _HOMES = {
     "MoETrainingArguments": "training.arguments",
     "UserError": "errors",
     "forgetting_metric": "evaluation.metric",
-    "load_examples": "data.examples",
+    "load_examples": "data.encoder",
     "load_model": "model.loading",
     "measure_forgetting": "evaluation.forgetting",
 }

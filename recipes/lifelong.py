@@ -9,7 +9,8 @@ from transformers import AutoTokenizer
 
 from moe_ft import load_model, measure_forgetting, reshape
 from moe_ft.cli.main import main as moe_ft
-from moe_ft.data.examples import Encoder, Examples
+from moe_ft.data.encoder import Encoder
+from moe_ft.data.examples import Examples
 from moe_ft.data.suite import built_in_suite
 from moe_ft.model.anatomy import find_layers
 from moe_ft.model.overlay_model import identity_of

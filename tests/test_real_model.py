@@ -5,7 +5,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from moe_ft.cli.demo import GRANITE
 from moe_ft.data.demo_domain import beacon_rows
-from moe_ft.data.examples import Encoder
+from moe_ft.data.encoder import Encoder
 from moe_ft.data.suite import built_in_suite
 from moe_ft.report.verdict import forgetting
 from tests.conftest import cli

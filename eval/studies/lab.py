@@ -2,6 +2,7 @@
 
 import io
 import tempfile
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,8 +12,9 @@ import numpy as np
 from transformers import AutoConfig, AutoModelForCausalLM, PrinterCallback, Trainer, TrainingArguments, set_seed
 
 from eval.common import markdown, small_tokenizer
-from moe_ft.data.records import Columns, recognise
-from moe_ft.data.sources import read_rows
+from moe_ft.data.conversation import Text
+from moe_ft.data.layouts import Columns, recognise
+from moe_ft.data.sources import open_source, rows_of
 from moe_ft.example import Example
 from moe_ft.model.anatomy import has_experts
 from moe_ft.model.experts import use_fast_experts
@@ -75,8 +77,9 @@ def build(
 class Lab:
     def __init__(self, sources: Sequence[str], steps: int, seeds: int) -> None:
         self.steps, self.seeds = steps, seeds
-        records = [recognise(row, Columns()) for source in sources for _, row in read_rows(source) if row]
-        texts = [r if isinstance(r, str) else "\n".join(m["content"] for m in r.messages) for r in records if r]
+        rows = (row for source in sources for _, row in rows_of(open_source(source).train))
+        records = [recognise(row, Columns(), Counter(), set()) for row in rows]
+        texts = [r.texts()[0] if isinstance(r, Text) else "\n".join(turn.content for turn in r.turns) for r in records]
         np.random.default_rng(0).shuffle(texts)
         held = len(texts) // 10
         self.tokenizer = small_tokenizer(texts[held:], VOCABULARY)

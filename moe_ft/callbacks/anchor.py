@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from moe_ft.callbacks.base import MoECallback
-from moe_ft.data.examples import Encoder
+from moe_ft.data.encoder import Encoder
 from moe_ft.errors import UserError
 from moe_ft.model import ranks
 from moe_ft.model.overlay_model import identity_of

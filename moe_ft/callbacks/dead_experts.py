@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from moe_ft.callbacks.routed import RoutedCallback
-from moe_ft.data.examples import Encoder
+from moe_ft.data.encoder import Encoder
 from moe_ft.data.suite import built_in_suite
 from moe_ft.errors import UserError
 from moe_ft.example import take_tokens

@@ -5,7 +5,7 @@ from typing import Any
 
 from moe_ft.callbacks.anchor import teacher_for
 from moe_ft.callbacks.base import MoECallback
-from moe_ft.data.examples import Encoder
+from moe_ft.data.encoder import Encoder
 from moe_ft.data.suite import built_in_suite
 from moe_ft.example import take_tokens
 from moe_ft.model.runner import Runner

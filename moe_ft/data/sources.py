@@ -1,174 +1,136 @@
-"""Streams rows from files, folders, Hub ids and datasets, each with its place for error messages."""
+"""Opens a file, a folder, a Hub id or a data set as rows to train on, and perhaps rows to evaluate on."""
 
-import csv
-import json
-from collections.abc import Iterable, Iterator, Mapping
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
-from typing import Any
 
+from moe_ft.data.arrow import dataset_rows
+from moe_ft.data.conversation import Json, Notes
+from moe_ft.data.files import DOCUMENT_TYPES, FILE_TYPES, file_parts
+from moe_ft.data.rows import Part, Row, file_type
+from moe_ft.data.splits import Split, split_of
 from moe_ft.errors import UserError, first_line
 
-Row = tuple[str, Any]  # place, content; None for a blank row
-MAX_WHOLE_FILE_BYTES = 1 << 30  # a .json array and a .txt document are read in one piece
-MAX_CELL_CHARACTERS = 1 << 26
+Source = str | Path | Mapping[str, Iterable[Json]] | Iterable[Json]
+_NEVER_DATA = re.compile(
+    r"(licen[cs]e|copying|notice|citation|requirements)([-_]\w+)?\.(txt|md)|(dataset_infos?|metadata|config)\.json|~\$.*"
+)
+_ABOUT_THE_DATA = re.compile(r"(readme|changelog)([-_.]\w+)?\.(txt|md)")
+_LISTED_NAMES = 8
 
 
-def read_rows(source: Any) -> Iterator[Row]:
-    if isinstance(source, Mapping):
-        if "train" not in source:
-            raise UserError(f"Pass one split of this data set; it has {', '.join(map(str, source))}.")
-        source = source["train"]
+@dataclass
+class Splits:
+    name: str
+    train: list[Part]
+    evaluation: list[Part] = field(default_factory=list)
+    notes: Notes = field(default_factory=Counter)
+
+
+def rows_of(parts: Sequence[Part]) -> Iterator[Row]:
+    return (row for part in parts for row in part.rows())
+
+
+def several_sources(source: Source) -> list[Source]:
+    """A list of paths is several sources. Any other list is rows."""
+
+    def is_path(item: object) -> bool:
+        return isinstance(item, Path) or (isinstance(item, str) and bool(re.fullmatch(r"\S+", item)) and _is_file(item))
+
+    return list(source) if isinstance(source, list | tuple) and source and all(map(is_path, source)) else [source]
+
+
+def _is_file(name: str) -> bool:
+    return file_type(Path(name)) in FILE_TYPES
+
+
+def open_source(source: Source) -> Splits:
+    name, notes = str(source) if isinstance(source, str | Path) else "The data set", Counter[str]()
     if not isinstance(source, str | Path):
-        return _numbered("the data set", source)
+        return _divided(name, _dataset_parts("the data set", source), notes)
     path = Path(source).expanduser()
     if path.is_dir():
-        return _read_folder(path)
+        return _divided(name, _folder_parts(path, notes), notes)
     if path.exists():
-        return _read_file(path)
-    if path.suffix.lower() in _READERS or str(source).startswith((".", "/", "~")):
+        return _divided(name, file_parts(path, notes), notes)
+    if _is_file(name) or name.startswith((".", "/", "~")):
         raise UserError(f"{source} does not exist.")
-    return _read_hub(str(source))
+    return _divided(name, _hub_parts(name), notes)
 
 
-def _numbered(name: str, rows: Iterable[Any]) -> Iterator[Row]:
-    return ((f"{name}, row {number}", row) for number, row in enumerate(rows, 1))
+def _dataset_parts(name: object, dataset: Mapping[str, Iterable[Json]] | Iterable[Json]) -> list[Part]:
+    if not isinstance(dataset, Mapping):
+        return [Part("", partial(dataset_rows, name, dataset))]
+    if len(dataset) > 1 and "train" not in map(split_of, map(str, dataset)):
+        raise UserError(f"Pass one split of {name}; it has {', '.join(map(str, dataset))}.")
+    return [
+        Part(str(split), partial(dataset_rows, f"{name}, {split}", rows), is_named_split=True)
+        for split, rows in dataset.items()
+    ]
 
 
-def _read_hub(source: str) -> Iterator[Row]:
-    """`owner/name`, `owner/name:split` or `owner/name:config:split`."""
+def _hub_parts(source: str) -> list[Part]:
+    """`owner/name`, `owner/name:split` or `owner/name:config:split`, where the split may be left empty."""
     import datasets
 
     name, *rest = source.split(":")
     try:
-        dataset = datasets.load_dataset(name, *rest[:-1], split=rest[-1] if rest else "train")
+        dataset = datasets.load_dataset(name, *rest[:-1], split=rest[-1] or None if rest else None)
     except (OSError, ValueError) as error:
         raise UserError(f"{source} is neither a file nor a Hub data set that loads: {first_line(error)}") from error
-    return _numbered(source, dataset)
+    return _dataset_parts(source, dataset)
 
 
-def _read_folder(folder: Path) -> Iterator[Row]:
-    if (folder / "state.json").exists() and (folder / "dataset_info.json").exists():
+def _is_saved_dataset(folder: Path) -> bool:
+    saved = all((folder / name).exists() for name in ("state.json", "dataset_info.json"))
+    return saved or (folder / "dataset_dict.json").exists()
+
+
+def _folder_parts(folder: Path, notes: Notes) -> list[Part]:
+    if _is_saved_dataset(folder):
         import datasets
 
-        yield from _numbered(str(folder), datasets.load_from_disk(folder))
-        return
-    files = [
-        file
-        for file in sorted(folder.rglob("*"))
-        if file.suffix.lower() in _READERS
-        and file.is_file()
-        and file.name.lower() != "readme.md"
-        and not any(part.startswith(".") for part in file.relative_to(folder).parts)
-    ]
+        return _dataset_parts(folder, datasets.load_from_disk(folder))
+    found = {file.relative_to(folder).as_posix(): file for file in sorted(folder.rglob("*")) if file.is_file()}
+    visible = {name: file for name, file in found.items() if "/." not in f"/{name}"}
+    files = {
+        name: file
+        for name, file in visible.items()
+        if file_type(file) in FILE_TYPES and not _NEVER_DATA.fullmatch(file.name.lower())
+    }
+    if any(file_type(file) not in DOCUMENT_TYPES for file in files.values()):  # among documents, a README is one
+        files = {name: file for name, file in files.items() if not _ABOUT_THE_DATA.fullmatch(file.name.lower())}
     if not files:
-        raise UserError(f"{folder} holds no data files ({', '.join(_READERS)}).")
-    for file in files:
-        yield from _read_file(file)
+        raise UserError(f"{folder} holds no data files ({', '.join(FILE_TYPES)}).")
+    _list(notes, "files skipped", [name for name in visible if name not in files])
+    return [
+        replace(part, name=f"{name}/{part.name}".rstrip("/"))
+        for name, file in files.items()
+        for part in file_parts(file, notes)
+    ]
 
 
-def _read_file(path: Path) -> Iterator[Row]:
-    if path.suffix.lower() not in _READERS:
-        raise UserError(f"{path}: unknown file type. moe_ft reads {', '.join(_READERS)}.")
-    try:
-        yield from _READERS[path.suffix.lower()](path)
-    except UnicodeDecodeError as error:
-        with path.open("rb") as file:
-            line = next(n for n, raw in enumerate(file, 1) if raw.decode(errors="ignore").encode() != raw)
-        raise UserError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from error
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {error}") from error
+def _divided(name: str, parts: list[Part], notes: Notes) -> Splits:
+    """Beside a part named as training data, any mention of another split counts. Elsewhere, only a bare name does."""
+    has_train = any(split_of(part.name, exact=part.is_document) == "train" for part in parts)
+    by_split: dict[Split | None, list[Part]] = {"train": [], "validation": [], "test": [], None: []}
+    for part in parts:
+        split = None if part.is_document and not has_train else split_of(part.name, part.is_document or not has_train)
+        by_split[split or (None if part.is_named_split and has_train else "train")].append(part)
+    if not by_split["train"]:
+        return Splits(name, parts, notes=notes)
+    train, evaluation = by_split["train"], by_split["validation"] or by_split["test"]
+    unused = by_split[None] + (by_split["test"] if by_split["validation"] else [])
+    if len(parts) > 1 or notes:
+        for role, chosen in (("for training", train), ("for evaluation", evaluation), ("not used", unused)):
+            _list(notes, f"files or splits {role}", [part.name for part in chosen if part.name])
+    return Splits(name, train, evaluation, notes)
 
 
-def _whole_text(path: Path) -> str:
-    if path.stat().st_size > MAX_WHOLE_FILE_BYTES:
-        raise UserError(f"{path} is over the 1 GiB limit for {path.suffix} files. Split it, or use JSON Lines.")
-    return path.read_text(encoding="utf-8-sig")
-
-
-def _read_text(path: Path) -> Iterator[Row]:
-    yield str(path), {"text": _whole_text(path).strip("\n")}
-
-
-def _read_json_lines(path: Path) -> Iterator[Row]:
-    with path.open(encoding="utf-8-sig") as file:
-        for number, line in enumerate(file, 1):
-            try:
-                yield f"{path}, line {number}", json.loads(line) if line.strip() else None
-            except json.JSONDecodeError as error:
-                raise UserError(f"{path}, line {number}: invalid JSON ({error.msg}, column {error.colno}).") from error
-
-
-def _read_json(path: Path) -> Iterator[Row]:
-    try:
-        content = json.loads(_whole_text(path))
-    except json.JSONDecodeError as error:
-        if error.msg == "Extra data":  # JSON Lines under a .json name, as `Dataset.to_json` writes it
-            return _read_json_lines(path)
-        raise UserError(f"{path}, line {error.lineno}: invalid JSON ({error.msg}).") from error
-    if isinstance(content, dict):
-        content = next(
-            (content[key] for key in ("data", "train", "rows") if isinstance(content.get(key), list)), [content]
-        )
-    return _numbered(str(path), content if isinstance(content, list) else [content])
-
-
-def _read_table(path: Path) -> Iterator[Row]:
-    csv.field_size_limit(MAX_CELL_CHARACTERS)
-    with path.open(encoding="utf-8-sig") as file:
-        first = next((line for line in file if line.strip()), "")
-        declared = first.strip().lower().startswith("sep=")  # Excel's way to name the delimiter
-        delimiter = max("\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|", key=first.count)
-        file.seek(0)
-        reader = csv.reader(file, delimiter=delimiter, skipinitialspace=delimiter != "\t", strict=True)
-        header: list[str] = []
-        line = 1
-        try:
-            for cells in reader:
-                place, line = f"{path}, line {line}", reader.line_num + 1
-                if not any(cell.strip() for cell in cells):
-                    yield place, None
-                elif declared:
-                    declared = False
-                elif not header:
-                    header = _checked_header(place, cells)
-                elif any(cell.strip() for cell in cells[len(header) :]):
-                    raise UserError(
-                        f"{place}: {len(cells)} cells under a header of {len(header)}. "
-                        f"Quote cells that hold {delimiter!r}, and put the header first."
-                    )
-                elif [cell.strip().lower() for cell in cells] == header:
-                    yield place, None  # the header again, from joined files
-                else:
-                    yield place, dict.fromkeys(header, "") | dict(zip(header, map(str.strip, cells), strict=False))
-        except csv.Error as error:
-            raise UserError(f"{path}, line {line}: broken quoting ({error}).") from error
-
-
-def _checked_header(place: str, cells: list[str]) -> list[str]:
-    header = [cell.strip().lower() for cell in cells]
-    if repeated := [name for name in header if name and header.count(name) > 1]:
-        raise UserError(f"{place}: the column {repeated[0]!r} appears twice.")
-    return header
-
-
-def _read_parquet(path: Path) -> Iterator[Row]:
-    import pyarrow
-    import pyarrow.parquet
-
-    try:
-        batches = pyarrow.parquet.ParquetFile(path).iter_batches(1024)
-        yield from _numbered(str(path), (row for batch in batches for row in batch.to_pylist()))
-    except pyarrow.ArrowException as error:
-        raise UserError(f"{path}: not a readable Parquet file ({first_line(error)}).") from error
-
-
-_READERS = {
-    ".jsonl": _read_json_lines,
-    ".ndjson": _read_json_lines,
-    ".json": _read_json,
-    ".csv": _read_table,
-    ".tsv": _read_table,
-    ".parquet": _read_parquet,
-    ".txt": _read_text,
-    ".md": _read_text,
-}
+def _list(notes: Notes, what: str, names: list[str]) -> None:
+    if names:
+        more = ", …" if len(names) > _LISTED_NAMES else ""
+        notes[f"{what}: {', '.join(names[:_LISTED_NAMES])}{more}"] = len(names)

@@ -2,7 +2,8 @@
 
 from importlib.resources import files
 
-from moe_ft.data.examples import Encoder, Examples
+from moe_ft.data.encoder import Encoder
+from moe_ft.data.examples import Examples
 
 DOMAINS = ("prose", "code", "maths", "chat")
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from transformers import GenerationConfig
 
-from moe_ft.data.examples import Encoder
+from moe_ft.data.encoder import Encoder
 from moe_ft.example import Example, repeats_itself
 from moe_ft.model import ranks
 from moe_ft.model.runner import Runner

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from moe_ft.data.examples import Encoder, Examples
+from moe_ft.data.encoder import Encoder
+from moe_ft.data.examples import Examples
 from moe_ft.data.suite import built_in_suite
 from moe_ft.errors import UserError
 from moe_ft.evaluation.comparison import Comparison, compare, rounding_floor

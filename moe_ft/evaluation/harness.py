@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from moe_ft.data.examples import Encoder, Examples
+from moe_ft.data.encoder import Encoder
+from moe_ft.data.examples import Examples
 from moe_ft.evaluation.answers import decode, generate_answers, habits, split_example
 from moe_ft.evaluation.comparison import Comparison, compare
 from moe_ft.evaluation.difficulty import difficulty_buckets

@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from moe_ft.data.examples import Encoder
+from moe_ft.data.encoder import Encoder
 from moe_ft.errors import UserError
 from moe_ft.evaluation.drift import kl_to_checkpoint, suite_sample
 from moe_ft.example import Example, take_tokens

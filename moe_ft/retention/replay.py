@@ -4,7 +4,8 @@ from collections.abc import Iterable, Sequence
 from itertools import chain
 from typing import Any
 
-from moe_ft.data.examples import Encoder, Examples
+from moe_ft.data.encoder import Encoder
+from moe_ft.data.examples import Examples
 from moe_ft.data.suite import built_in_suite
 from moe_ft.errors import UserError
 from moe_ft.example import Example, take_tokens

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 import yaml
 
-from moe_ft.data.examples import Encoder
+from moe_ft.data.encoder import Encoder
 from moe_ft.errors import UserError
 from moe_ft.example import Example, repeats_itself
 from moe_ft.files import read_json, write_json
@@ -86,7 +86,7 @@ def _plans(encoder: Encoder, tokens: int, rows: int, seed: int) -> Iterator[_Pla
         order = np.random.default_rng([seed, number]).permutation(max(count, len(texts)))[:count]
         chosen = [encode(texts[place % len(texts)].rstrip(" ")) for place in order]
         if not chat:
-            return _Plan(encoder.opening, chosen, [], seed * 100_003 + number)
+            return _Plan(encoder.tokens.opening, chosen, [], seed * 100_003 + number)
         # Templates without a thinking switch ignore it, and give one bridge twice.
         turn = [{"role": "user", "content": _MARK}]
         forms = [encoder.chat.render(turn, tools, True, enable_thinking=on).split(_MARK) for on in (True, False)]

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from transformers import TrainingArguments
 
-from moe_ft.data.examples import Encoder
-from moe_ft.data.records import Columns
+from moe_ft.data.encoder import Encoder
+from moe_ft.data.layouts import Columns
 from moe_ft.errors import UserError
 from moe_ft.training.settings import DataSettings, TrainerOptions, option, require_positive
 

@@ -7,7 +7,8 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
-from moe_ft.data.examples import Encoder, Examples
+from moe_ft.data.encoder import Encoder
+from moe_ft.data.examples import Examples
 from moe_ft.errors import UserError
 from moe_ft.evaluation.forgetting import measured_part, original_domains
 from moe_ft.evaluation.harness import NEW_DOMAIN, Harness

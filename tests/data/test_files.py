@@ -1,13 +1,18 @@
 import csv
 import json
+import random
 import tracemalloc
 
 import datasets
+import numpy as np
+import pandas
 import pytest
 
 from moe_ft import UserError, load_examples
-from moe_ft.data.examples import Encoder
+from moe_ft.data import tokens
+from moe_ft.data.encoder import Encoder
 from moe_ft.data.suite import built_in_suite
+from tests.data.templates import tokenizer_for
 from tests.tiny import tiny_tokenizer, write_rows
 
 ROWS = [
@@ -66,25 +71,68 @@ def test_a_hub_id_names_its_config_and_split(monkeypatch):
     asked = []
     monkeypatch.setattr(datasets, "load_dataset", lambda *args, split: asked.append((*args, split)) or ROWS)
     assert read("owner/name")[0] == read("owner/name:main:test")[0] == TEXT
-    assert asked == [("owner/name", "train"), ("owner/name", "main", "test")]
+    assert asked == [("owner/name", None), ("owner/name", "main", "test")]
 
 
-@pytest.mark.parametrize(
-    "row, options, text",
-    [
-        ({"instruction": "Do", "input": "this", "output": "ok"}, {}, "<|user|>Do\n\nthis<|end|><|assistant|>ok<|end|>"),
-        ({"text": "Hi", "category": "greeting"}, {}, "<|user|>Hi<|end|><|assistant|>greeting<|end|>"),
-        ({"Q": "a", "A": 7}, {"prompt": "q", "completion": "a"}, "<|user|>a<|end|><|assistant|>7<|end|>"),
-        ({"body": "plain", "label": 1}, {"text": "body"}, "plain<|end|>"),
-        (
-            {"conversations": [{"from": f, "value": f[0]} for f in ("system", "human", "gpt")]},
-            {},
-            "<|system|>s<|end|><|user|>h<|end|><|assistant|>g<|end|>",
-        ),
-    ],
-)
-def test_layouts(row, options, text):
-    assert read([row], **options)[0] == [text]
+@pytest.mark.parametrize("orient", ["records", "split", "index", "columns", "table"])
+def test_every_json_layout_of_pandas(orient, tmp_path):
+    pandas.DataFrame(ROWS).to_json(tmp_path / "a.json", orient=orient)
+    assert read(tmp_path / "a.json")[0] == TEXT
+
+
+def test_lists_of_columns_are_a_table_but_lists_of_turns_are_a_row(tmp_path):
+    (tmp_path / "a.json").write_text(json.dumps(pandas.DataFrame(ROWS).to_dict("list")))
+    assert read(tmp_path / "a.json")[0] == TEXT
+    row = {"prompt": [{"role": "user", "content": "q"}], "completion": [{"role": "assistant", "content": "a"}]}
+    (tmp_path / "b.json").write_text(json.dumps(row))
+    assert read(tmp_path / "b.json")[1] == ["a<|end|>"]
+
+
+@pytest.mark.parametrize("name", ["a.jsonl.gz", "a.json.bz2", "a.csv.xz", "a.xlsx"])
+def test_compressed_files_and_workbooks(name, tmp_path):
+    frame, path = pandas.DataFrame(ROWS), tmp_path / name
+    if "json" in name:
+        frame.to_json(path, orient="records", lines="jsonl" in name)
+    else:
+        (frame.to_csv if "csv" in name else frame.to_excel)(path)  # with pandas' unnamed index column
+    assert read(path)[0] == read(tmp_path)[0] == TEXT
+    assert not load_examples(path, tiny_tokenizer()).notes
+
+
+def test_class_numbers_become_names_and_unlabelled_rows_are_counted(tmp_path):
+    features = datasets.Features(text=datasets.Value("string"), label=datasets.ClassLabel(names=["bad", "good"]))
+    dataset = datasets.Dataset.from_dict({"text": ["a", "b", "c"], "label": [1, 0, -1]}, features)
+    dataset.to_parquet(tmp_path / "a.parquet")
+    for source in (dataset, tmp_path / "a.parquet"):
+        assert read(source)[1] == ["good<|end|>", "bad<|end|>"]
+        assert list(load_examples(source, tiny_tokenizer()).notes.values()) == [1]
+
+
+def test_quotes_in_a_tsv_that_does_not_quote_are_text(tmp_path):
+    (tmp_path / "a.tsv").write_text('prompt\tcompletion\n"Open\ta\nq\t"b"\nSize 5"\tc\n')
+    texts, answers = read(tmp_path / "a.tsv")
+    assert answers == ["a<|end|>", '"b"<|end|>', "c<|end|>"] and texts[0].startswith('<|user|>"Open<')
+
+
+def test_indentation_stays_and_padding_goes(tmp_path):
+    (tmp_path / "a.csv").write_text('prompt,completion\nf,"    x = 1\n    return x\n"\ng,    return 2\nh, label \n')
+    assert read(tmp_path / "a.csv")[1] == ["    x = 1\n    return x\n<|end|>", "    return 2<|end|>", "label<|end|>"]
+
+
+def test_a_folder_lists_what_it_uses_and_what_it_skips(tmp_path, tokenizer):
+    write_rows(tmp_path / "rows.jsonl", ROWS)
+    for name in ("LICENSE.txt", "README.md", "requirements.txt", "notes.txt", "photo.png"):
+        (tmp_path / name).write_text("words")
+    assert load_examples(tmp_path, tokenizer).notes == {
+        "files skipped: LICENSE.txt, README.md, photo.png, requirements.txt": 4,
+        "files or splits for training: notes.txt, rows.jsonl": 2,
+    }
+
+
+def test_among_documents_a_readme_is_one_and_no_name_is_a_split(tmp_path):
+    for name in ("README.md", "test.md", "train timetable.md"):
+        (tmp_path / name).write_text(name)
+    assert len(read(tmp_path)[0]) == 3
 
 
 @pytest.mark.parametrize(
@@ -102,7 +150,9 @@ def test_layouts(row, options, text):
         ("a.csv", "prompt,completion\na,b\né,c\n".encode("latin-1"), r"line 3: this is not UTF-8"),
         ("a.parquet", b"nonsense", "not a readable Parquet"),
         ("a.jsonl", b"\n", "no usable rows"),
-        ("a.xlsx", b"", "unknown file type"),
+        ("a.xlsx", b"", "not a readable Excel"),
+        ("a.jsonl.gz", b"plain", "Cannot read"),
+        ("a.pptx", b"", "unknown file type"),
     ],
 )
 def test_a_broken_file_names_its_place_and_cause(name, content, message, tmp_path):
@@ -145,6 +195,25 @@ def test_memory_does_not_grow_with_the_data(tokenizer):
             tracemalloc.stop()
 
     assert peak(8000) < 1.5 * peak(2000)
+
+
+def test_a_conversation_is_not_cut_by_default(tokenizer):
+    examples = load_examples([{"prompt": "x" * 3000, "completion": "a" * 3000}], tokenizer)
+    assert len(examples[0]) == 6004 and not examples.notes
+
+
+def test_a_long_document_is_tokenised_in_blocks_with_the_same_result(monkeypatch):
+    tokenizer, rng = tokenizer_for("qwen3"), random.Random(0)
+    text = "".join(rng.choices(["Not", "Note:", "at", "é", " ", " ", "\n", "\n\n"], k=5000))
+    longest, original = [], tokens.Tokens._encode_all
+    monkeypatch.setattr(tokens, "BLOCK_CHARACTERS", 300)
+    monkeypatch.setattr(
+        tokens.Tokens, "_encode_all", lambda self, texts: longest.extend(map(len, texts)) or original(self, texts)
+    )
+    pieces = load_examples([text], tokenizer, max_length=500)
+    ids = np.concatenate([pieces[0].ids[:1], *(piece.ids[1:] for piece in pieces)])
+    assert tokenizer.decode(ids) == text + "</s>" and max(longest) < 400
+    assert len(ids) < 1.01 * len(tokenizer(text).input_ids)  # this tokenizer merges across words, unlike real ones
 
 
 def test_the_suite_has_four_large_domains(tokenizer):

@@ -6,7 +6,7 @@ from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
 from moe_ft import MoEAdapter, reshape
-from moe_ft.data.examples import load_examples
+from moe_ft.data.encoder import load_examples
 from moe_ft.model.anatomy import find_layers
 from moe_ft.reshape.observed import observe
 from tests.conftest import cli

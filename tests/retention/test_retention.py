@@ -5,7 +5,7 @@ import torch
 
 from moe_ft import MoEAdapter, measure_forgetting
 from moe_ft.callbacks import AnchorCallback
-from moe_ft.data.examples import Encoder
+from moe_ft.data.encoder import Encoder
 from moe_ft.data.suite import built_in_suite
 from moe_ft.example import repeats_itself
 from moe_ft.model.runner import Runner

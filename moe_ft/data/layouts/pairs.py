@@ -1,0 +1,96 @@
+"""A request and its answer in two columns: Alpaca, question and answer, labelled text, multiple choice."""
+
+import re
+from string import ascii_uppercase
+
+from moe_ft.data.conversation import Conversation, Json, Preference, Rated, Turn
+from moe_ft.data.layouts.fields import Fields, decoded, is_blank, text_of
+from moe_ft.data.layouts.parts import plain_text
+from moe_ft.data.layouts.surroundings import CHOSEN, answer_turns, as_context, complete, paragraphs_of
+from moe_ft.data.layouts.turns import are_turns, read_turns
+from moe_ft.errors import UserError
+
+REQUESTS = ("instruction", "prompt", "question", "query", "problem", "input", "inputs", "user", "human")
+CHOICES = ("choices", "options")
+_ANSWERS = (
+    *("completion", "output", "response", "answer", "solution", "answers", "answer_key"),
+    *("outputs", "target", "targets", "assistant"),
+)
+_LABELS = ("label", "labels", "category", "intent", "sentiment", "class")
+# Where a row has several of each, these go together.
+_USUAL_PAIRS = (
+    *(("instruction", "output"), ("instruction", "response"), ("prompt", "completion"), ("prompt", "response")),
+    *(("question", "answer"), ("input", "output"), ("problem", "solution"), ("text", "label_text")),
+)
+_CHOICE_COLUMN = re.compile(r"(?:(?:option|choice)_?|op)?([a-j])")
+
+
+def read_pair(row: Fields) -> Conversation | Preference | Rated | None:
+    """None if the row has no such columns."""
+    usual = [pair for pair in _USUAL_PAIRS if pair[0] in row and pair[1] in row]
+    if usual:
+        # In a file of mixed layouts, every row has every column.
+        request, answer = next((pair for pair in usual if not is_blank(row.peek(pair[0]))), usual[0])
+        if answer == "label_text":
+            row.take("label")  # its number
+        return read_named_pair(row, request, answer)
+    found = row.find(*REQUESTS, "text")
+    if row.find(*CHOSEN):
+        return complete(_request_turns(row, found, []) if found else [], row)
+    answers = [name for name in _ANSWERS if name in row] or [name for name in _LABELS if name in row]
+    return read_named_pair(row, found, answers[0]) if found and len(answers) == 1 else None
+
+
+def read_named_pair(row: Fields, request: str, answer: str) -> Conversation | Preference | Rated:
+    value, is_pair = row.take(answer), not are_turns(row.peek(request))
+    choices = _choices(row)
+    if answer == "answers":  # SQuAD's: any of them is right
+        accepted = value["text"] if isinstance(value, dict) and "text" in value else value
+        value = next(iter(accepted), None) if isinstance(accepted, list) else accepted
+    if choices and text_of(value).isdecimal() and not any(text_of(value) in choice for choice in choices):
+        raise UserError(
+            f"`{answer}` is the number {value}, and the choices may count from 0 or from 1. Give the choice's letter "
+            "or its text."
+        )
+    lines = [": ".join(filter(None, choice)) for choice in choices]
+    turns = _request_turns(row, request, lines)
+    return complete(turns + answer_turns(value, row.padded) if turns else [], row, is_pair)
+
+
+def _request_turns(row: Fields, name: str, choices: list[str]) -> list[Turn]:
+    value = row.take(name)
+    if are_turns(value):
+        return as_context(read_turns(value, row.padded))
+    main = plain_text(value, typed_only=True)
+
+    def others(*names: str) -> list[str]:
+        """A column that holds the request again, as in a formatted copy of the row, adds nothing."""
+        texts = (paragraphs_of(row.take(other)) for other in names if other in row)
+        return [text for text in texts if not main.strip() or main.strip() not in text and text.strip() not in main]
+
+    before, after = others("instruction", "prompt", "text"), others("question", "query", "problem")
+    after += [paragraphs_of(row.take(other)) for other in ("input", "inputs")]
+    if name == "instruction":
+        after.append(paragraphs_of(row.take("context")))
+    text = "\n\n".join(part for part in (*before, main, *after, "\n".join(choices)) if part.strip())
+    return [Turn("user", text)] if text else []
+
+
+def _choices(row: Fields) -> list[tuple[str, str]]:
+    """Each choice's letter and text."""
+    value: Json = row.take(*CHOICES)
+    if is_blank(value):
+        columns = {match[1].upper(): match[0] for name in row.left_over() if (match := _CHOICE_COLUMN.fullmatch(name))}
+        value = {letter: row.take(name) for letter, name in columns.items()} if {"A", "B"} <= set(columns) else {}
+    if isinstance(value, str):
+        if not value.lstrip().startswith(("[", "{")):
+            return [("", value)]
+        value = decoded(value, "the list of choices")
+    if isinstance(value, dict) and {"label", "text"} <= set(value):  # ARC's
+        value = dict(zip(value["label"], value["text"], strict=False))
+    if isinstance(value, dict):
+        return [(str(letter), text_of(text)) for letter, text in value.items() if text is not None]
+    if not isinstance(value, list):
+        raise UserError("the choices must be a list, or an object of letters and texts.")
+    letters = ascii_uppercase if len(value) <= len(ascii_uppercase) else [""] * len(value)
+    return list(zip(letters, map(text_of, value), strict=False))

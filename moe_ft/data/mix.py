@@ -1,0 +1,142 @@
+"""A run's data: several sources, weighted, with the rows to evaluate on kept apart."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from moe_ft.data.encoder import Encoder, announce
+from moe_ft.data.examples import Examples, NothingUsable
+from moe_ft.data.sources import Source, open_source
+from moe_ft.errors import UserError
+
+HELD_OUT_SHARE, MAX_HELD_OUT = 0.1, 200
+MAX_REPEATS = 1000
+_OVERLAP = "rows left out of the evaluation, since they are also trained on"
+
+
+@dataclass
+class SourceData:
+    name: str
+    train: Examples
+    test: Examples | None = None
+    notes: Counter[str] = field(default_factory=Counter)
+
+    def figures(self) -> dict[str, object]:
+        return {
+            "rows": self.train.row_count,
+            "examples": len(self.train),
+            "tokens": int(self.train.lengths.sum()),
+            "evaluation_rows": self.test.row_count if self.test else 0,
+            "notes": dict(self.notes),
+        }
+
+
+@dataclass
+class Data:
+    """The `sources` of `train` and `test` index `parts`; evaluation data that was given by itself is source 0."""
+
+    train: Examples
+    test: Examples | None
+    parts: list[SourceData]
+    test_is_by_source: bool = True
+
+    def figures(self) -> dict[str, dict[str, object]]:
+        return {part.name: part.figures() for part in self.parts}
+
+
+def load_data(
+    encoder: Encoder,
+    sources: Sequence[Source],
+    weights: Sequence[float] = (),
+    evaluation: Source | None = None,
+    most_held_out: int = 0,
+) -> Data:
+    """Without `evaluation`, a source is evaluated on its own split, or else on rows that are held out of it."""
+    if weights and (len(weights) != len(sources) or not all(0 < weight < np.inf for weight in weights)):
+        raise UserError(f"--data_weights takes a number above 0 for each of the {len(sources)} sources of --data.")
+    parts = [_load_source(encoder, source, evaluation is None) for source in sources]
+    for number, part in enumerate(parts):
+        if part.name == "The data set" and len(parts) > 1:
+            part.name = f"Data set {number + 1}"
+        elif part.name in [other.name for other in parts[:number]]:
+            raise UserError(f"--data names {part.name} twice. To repeat a source, give it a larger --data_weights.")
+    encoder.require_named_columns()
+    if evaluation is None and most_held_out:
+        _hold_out(parts, most_held_out)
+    if weights:
+        _repeat(parts, weights)
+    train = _joined({number: part.train for number, part in enumerate(parts)})
+    notes, test = Counter[str](), None
+    if evaluation is not None:
+        given = encoder.load(evaluation, evaluation=True)
+        notes.update(_of_evaluation(given))
+        test = _apart(given, train, notes)
+    for part in parts:
+        part.test = _apart(part.test, train, part.notes) if part.test else None
+        part.train.notes = dict(part.notes)
+        announce(part.name, part.train)
+        notes.update(part.notes)
+    if tests := {number: part.test for number, part in enumerate(parts) if part.test}:
+        test = _joined(tests)
+    if not test and notes[_OVERLAP] and (most_held_out or evaluation is not None):
+        raise UserError("Every row of the evaluation data is also trained on. Give --eval_data other rows.")
+    train.notes = dict(notes)
+    return Data(train, test or None, parts, evaluation is None)
+
+
+def _joined(parts: dict[int, Examples]) -> Examples:
+    return parts[0][:] if set(parts) == {0} else Examples.join(parts)
+
+
+def _of_evaluation(examples: Examples) -> dict[str, int]:
+    return {f"evaluation {what}": count for what, count in examples.notes.items()}
+
+
+def _load_source(encoder: Encoder, source: Source, with_test: bool) -> SourceData:
+    if isinstance(source, Examples):
+        return SourceData("The data set", source, notes=Counter(source.notes))
+    splits = open_source(source)
+    train = encoder.load_parts(splits.name, splits.train, splits.notes)
+    part = SourceData(splits.name, train, notes=Counter(train.notes))
+    if splits.evaluation and with_test:
+        try:
+            part.test = encoder.load_parts(f"The evaluation split of {splits.name}", splits.evaluation)
+            part.notes.update(_of_evaluation(part.test))
+        except NothingUsable:  # benchmarks often publish their test split without its answers
+            part.notes["evaluation splits without a usable row"] += 1
+    return part
+
+
+def _hold_out(parts: list[SourceData], most: int) -> None:
+    each = max(min(most, MAX_HELD_OUT) // len(parts), 1)
+    for part in parts:
+        if part.test is None and part.train.distinct_rows > 1:
+            before = part.train.row_count
+            count = min(max(round(HELD_OUT_SHARE * before), 1), each, part.train.distinct_rows - 1)
+            part.train, part.test = part.train.hold_out(count)
+            if duplicates := before - count - part.train.row_count:
+                part.notes["duplicates of held-out rows, which are left out with them"] += duplicates
+    if not any(part.test for part in parts):
+        raise UserError("There are too few distinct rows to hold any out. Pass --eval_data, or --report false.")
+
+
+def _repeat(parts: list[SourceData], weights: Sequence[float]) -> None:
+    """Bring each source's share of the rows to its weight by repeating rows, so that none is left out."""
+    rows_per_weight = max(part.train.row_count / weight for part, weight in zip(parts, weights, strict=True))
+    for part, weight in zip(parts, weights, strict=True):
+        have, wanted = part.train.row_count, round(weight * rows_per_weight)
+        if wanted > MAX_REPEATS * have:
+            raise UserError(f"--data_weights would repeat each row of {part.name} over {MAX_REPEATS} times an epoch.")
+        if wanted > have:
+            repeats = np.resize(np.random.default_rng(0).permutation(have), wanted - have)
+            part.train = part.train.select_rows(np.concatenate([np.arange(have), repeats]))
+            part.notes["repeats of rows in each epoch, for --data_weights"] = wanted - have
+
+
+def _apart(test: Examples, train: Examples, notes: Counter[str]) -> Examples:
+    apart = test.without(train)
+    if overlap := test.row_count - apart.row_count:
+        notes[_OVERLAP] += overlap
+    return apart
