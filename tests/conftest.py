@@ -3,6 +3,7 @@ import os
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tiny models gain nothing from threads, and workers would fight
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
 
+import argparse
 import json
 
 import pytest
@@ -10,11 +11,15 @@ import torch
 from safetensors.torch import load_file
 
 from moe_ft.cli.main import main
+from moe_ft.cli.parsing import SWITCH
+from moe_ft.training.configure import candidate_method
 from tests.tiny import chat_rows, save_tiny, tiny_tokenizer, write_rows
 
-QUICK = (
-    "--replay_tokens 700 --warm_up_tokens 300 --eval_tokens 100 --sample_answers 1 --dtype float32 --disable_tqdm true"
-)
+_QUICK_ALWAYS = "--dtype float32 --disable_tqdm true"
+_QUICK_REPLAY = "--replay_tokens 700"
+_QUICK_WARM_UP = "--warm_up_tokens 300"
+_QUICK_REPORT = "--eval_tokens 100 --sample_answers 1"
+QUICK = " ".join([_QUICK_ALWAYS, _QUICK_REPLAY, _QUICK_WARM_UP, _QUICK_REPORT])  # for a run that uses all of them
 
 
 def pytest_runtest_setup(item):
@@ -55,8 +60,27 @@ def overlay(folder):
     return load_file(folder / "adapter_model.safetensors")
 
 
+def quick_flags(flags):
+    """The parts of QUICK that act in a run with these flags. The others would be refused."""
+    parser = argparse.ArgumentParser(allow_abbrev=False)
+    parser.add_argument("--method", default="auto")
+    parser.add_argument("--replay", default="self")
+    parser.add_argument("--report", default=True, **SWITCH)
+    parser.add_argument("--keep_expert_count", default=False, **SWITCH)
+    run = parser.parse_known_args(flags)[0]
+    retains = run.replay != "none"
+    applies = {
+        _QUICK_ALWAYS: True,
+        _QUICK_REPLAY: retains,
+        _QUICK_WARM_UP: "plugin" in candidate_method(run, retains),
+        _QUICK_REPORT: run.report,
+    }
+    return [part for part in applies if applies[part]]
+
+
 def train_flags(model, data, folder, *flags):
-    return words("train --model", model, "--data", data, "--output_dir", folder, QUICK, "--max_steps 6", *flags)
+    quick = quick_flags(words(*flags))
+    return words("train --model", model, "--data", data, "--output_dir", folder, *quick, "--max_steps 6", *flags)
 
 
 @pytest.fixture(scope="session")

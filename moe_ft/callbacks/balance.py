@@ -5,7 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.data import DataLoader
 
+from moe_ft.callbacks.accumulation import StepSizes
 from moe_ft.callbacks.routed import RoutedCallback
 from moe_ft.errors import UserError
 from moe_ft.model import ranks
@@ -58,6 +60,8 @@ class BalanceCallback(RoutedCallback):
         super().start()
         self.step_picks, self.totals = self.zeros(), torch.zeros(3, device=self.device)
         self._logits: dict[int, Tensor] = {}
+        self._step_sizes = StepSizes(self.args, self.state.global_step)
+        self._micro_batches: int = self.args.gradient_accumulation_steps
         if self.strategy == "bias":
             make_editable(self.model, self.layer_spec)
         if self.has_loss:
@@ -75,6 +79,12 @@ class BalanceCallback(RoutedCallback):
 
         self.hooks.enter_context(self._base.base_model.register_forward_hook(without_own_loss))
 
+    def on_step_begin(self, args: Any, state: Any, control: Any, train_dataloader: DataLoader, **_: Any) -> None:
+        self._micro_batches = self._step_sizes.advance(train_dataloader)
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._step_sizes.end_epoch()
+
     def _keep_logits(self, layer: MoELayer, _: Tensor, logits: Tensor) -> Tensor:
         if self.active:
             self._logits[layer.index] = logits
@@ -91,14 +101,14 @@ class BalanceCallback(RoutedCallback):
         token_share = shares(uses)
         balance = self._balance(shares(counts), token_share @ logits.softmax(-1))
         z = token_share @ logits.logsumexp(-1).square()
+        share_of_step = self.batch.share if self.batch else 1 / self._micro_batches
         if self.counting:
-            self.totals += (torch.stack([balance.detach(), z.detach(), torch.ones_like(z)]) * self.batch_share).to(
-                self.device
-            )
+            figures = torch.stack([balance.detach(), z.detach(), torch.ones_like(z)])
+            self.totals += (figures * share_of_step).to(self.device)
         weight: Any = self.weight if self.strategy != "bias" else 0.0
         if self.strategy == "dynamic":
             weight = weight * (imbalance(counts) - 1).clamp(0, _MAX_DYNAMIC_FACTOR)
-        share = self.batch_share / (len(self.layers) * self.args.gradient_accumulation_steps)
+        share = share_of_step / len(self.layers)
         return _WithLoss.apply(weights, self.scaled((weight * balance + self.z_loss * z) * share))
 
     def _balance(self, load: Tensor, probability: Tensor) -> Tensor:

@@ -27,7 +27,7 @@ class RoutedCallback(MoECallback):
         self.counting = False  # False while activation checkpointing repeats a layer
         self._base = stock_model(self.model)
         self._uses: Tensor | None = None
-        self.batch_share = 1.0
+        self.batch: Batch | None = None  # the running pass, if moe_ft laid it out
         # SFTTrainer calls the backbone directly, so that is where a pass begins.
         backbone = self._base.base_model
         self.hooks.enter_context(backbone.register_forward_pre_hook(self._begin_pass, with_kwargs=True))
@@ -41,7 +41,7 @@ class RoutedCallback(MoECallback):
         batch: Batch | None = kwargs.get(BATCH_KWARG) or vars(self._base).get("moe_ft_current_batch")
         mask = kwargs.get("attention_mask")
         self._uses = batch.uses if batch else mask.flatten() if isinstance(mask, Tensor) and mask.ndim == 2 else None
-        self.batch_share = batch.share if batch else 1.0
+        self.batch = batch
 
     def _end_pass(self, *_: Any) -> None:
         self.counting = False

@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from moe_ft.cli.parsing import Parser, build, require
+from moe_ft.cli.parsing import SWITCH, Parser, build, require
+from moe_ft.errors import UserError
 from moe_ft.training.settings import DataSettings, LoadSettings, require_positive
 
 
@@ -11,17 +12,19 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--data", nargs="+", action="extend", metavar="[NAME=]FILE", help="Each file is one domain.")
     parser.add_argument("--tokens", type=int, default=8192, help="Most tokens of each domain. Default: 8192.")
     parser.add_argument("--output_dir", help="Where to write report.json and report.html.")
-    parser.add_argument("--overwrite", action="store_true", help="Replace a report that is already there.")
+    parser.add_argument("--overwrite", help="Replace a report that is already there.", default=False, **SWITCH)
     parsed = parser.parse_args(argv)
     require(parsed, "model", "data", "output_dir")
     require_positive(parsed, "tokens")
 
     from moe_ft.model.hardware import reuse_freed_memory
     from moe_ft.training.evaluating import inspect_saved
+    from moe_ft.training.report_flags import check_inspect_flags
 
     reuse_freed_memory()
-    settings = build(LoadSettings, parsed), build(DataSettings, parsed)
-    inspect_saved(*settings, _named(parsed.data), parsed.tokens, Path(parsed.output_dir), parsed.overwrite)
+    load, data = build(LoadSettings, parsed), build(DataSettings, parsed)
+    check_inspect_flags(load)
+    inspect_saved(load, data, _named(parsed.data), parsed.tokens, Path(parsed.output_dir), parsed.overwrite)
 
 
 def _named(entries: list[str]) -> dict[str, str]:
@@ -32,5 +35,7 @@ def _named(entries: list[str]) -> dict[str, str]:
         name, separator, source = entry.partition("=")
         if Path(entry).exists() or not separator:
             name, source = stem if stems.count(stem) == 1 else entry, entry
+        if name in sources:
+            raise UserError(f"--data names {name} twice.")
         sources[name] = source
     return sources

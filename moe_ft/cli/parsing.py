@@ -1,17 +1,14 @@
-"""Flags from dataclasses and YAML files."""
+"""Flags from dataclasses."""
 
 import argparse
-import json
 from dataclasses import fields
-from pathlib import Path
 from typing import Any, NoReturn, TypeVar, get_args, get_origin
-
-import yaml
 
 from moe_ft.cli.main import COMMANDS
 from moe_ft.errors import UserError
 
 T = TypeVar("T")
+BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
 
 class Parser(argparse.ArgumentParser):
@@ -29,7 +26,7 @@ class Parser(argparse.ArgumentParser):
             if get_origin(item.type) is list:
                 extra |= {"nargs": "+", "action": "extend", "default": None}
             elif value_type is bool:
-                extra |= {"type": boolean, "nargs": "?", "const": True, "metavar": "true|false"}
+                extra |= SWITCH
             shown = f" Default: {item.default}." if extra["default"] not in (None, "") else ""
             self.add_argument(f"--{item.name}", help=item.metadata["help"] + shown, **extra)
 
@@ -38,9 +35,12 @@ class Parser(argparse.ArgumentParser):
 
 
 def boolean(text: str) -> bool:
-    if text.lower() not in ("true", "false", "yes", "no", "1", "0"):
+    if text.lower() not in BOOLEANS:
         raise ValueError(text)
-    return text.lower() in ("true", "yes", "1")
+    return BOOLEANS[text.lower()]
+
+
+SWITCH: dict[str, Any] = {"type": boolean, "nargs": "?", "const": True, "metavar": "true|false"}
 
 
 def values_for(kind: Any, parsed: argparse.Namespace) -> dict[str, Any]:
@@ -54,26 +54,3 @@ def build(kind: type[T], parsed: argparse.Namespace) -> T:
 def require(parsed: argparse.Namespace, *names: str) -> None:
     if missing := [f"--{name}" for name in names if not getattr(parsed, name)]:
         raise UserError(f"{' and '.join(missing)} must be given.")
-
-
-def config_flags(path: str, overridden: list[str]) -> list[str]:
-    """A YAML file as flags, so that it gets the same type checks. Flags in `overridden` win."""
-    try:
-        settings = yaml.safe_load(Path(path).read_text(encoding="utf-8-sig")) or {}
-    except (OSError, UnicodeDecodeError, yaml.YAMLError) as error:
-        raise UserError(f"Cannot read {path}: {' '.join(str(error).split())}") from error
-    if not isinstance(settings, dict):
-        raise UserError(f"{path} must hold one `name: value` line for each setting.")
-    given = {flag.partition("=")[0] for flag in overridden}
-    flags = []
-    for key, value in settings.items():
-        if value in (None, [], {}, "") or f"--{key}" in given:
-            continue
-        if key == "original_data" and isinstance(value, dict):
-            value = [f"{name}={source}" for name, source in value.items()]
-        flags += (
-            [f"--{key}", *map(str, value)]
-            if isinstance(value, list)
-            else [f"--{key}={json.dumps(value) if isinstance(value, dict) else value}"]
-        )
-    return flags

@@ -26,10 +26,12 @@ def main(argv: list[str]) -> None:
 
     from moe_ft.model.hardware import total_memory
     from moe_ft.report.tables import print_rows
+    from moe_ft.training.flags import check_combinations
     from moe_ft.training.memory_plan import GB
     from moe_ft.training.planning import Planner
 
     settings, args = build(RunSettings, parsed), training_arguments(parsed, rest)
+    check_combinations(settings, args)
     device = torch.device(parsed.device or ("cuda" if parsed.memory else args.device))
     if device.type != args.device.type and settings.dtype == "auto" and device.type == "cuda":
         settings.dtype = "bfloat16"

@@ -3,10 +3,11 @@
 import argparse
 from dataclasses import fields
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from moe_ft.cli.parsing import Parser, build, config_flags, require, values_for
-from moe_ft.errors import UserError
+from moe_ft.cli.config_file import ConfigFile
+from moe_ft.cli.parsing import BOOLEANS, Parser, build, require
+from moe_ft.training.idle_flags import changed_values
 from moe_ft.training.settings import RunSettings, TrainerOptions
 
 if TYPE_CHECKING:
@@ -19,8 +20,9 @@ def make_parser(command: str) -> Parser:
         RunSettings,
         TrainerOptions,
         usage=f"moe-ft {command} --model ID_OR_DIR --data FILE --output_dir RUN [flags]",
-        epilog="Every flag of transformers' TrainingArguments works too, such as --learning_rate, --num_train_epochs, "
-        "--per_device_train_batch_size, --resume_from_checkpoint true and --push_to_hub.",
+        epilog="Flags of transformers' TrainingArguments work too, such as --learning_rate, --num_train_epochs, "
+        "--per_device_train_batch_size, --resume_from_checkpoint true and --push_to_hub. A flag that would have no "
+        "effect is refused.",
     )
     parser.add_argument("--output_dir", help="The run folder.")
     parser.add_argument("--config", help="A YAML file of settings, such as an earlier run.yaml. Flags override it.")
@@ -29,29 +31,58 @@ def make_parser(command: str) -> Parser:
 
 def parse(parser: Parser, argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
     """moe_ft's own flags, and the rest."""
+    argv = [_with_underscores(word) for word in argv]
     parsed, rest = parser.parse_known_args(argv)
-    return parser.parse_known_args(config_flags(parsed.config, argv) + argv) if parsed.config else (parsed, rest)
+    recorded_flags = frozenset[str]()
+    if parsed.config:
+        config = ConfigFile(parsed.config, overridden=argv)
+        parsed, rest = parser.parse_known_args(config.words() + argv)
+        recorded_flags = config.recorded_flags
+    parsed.recorded_flags = recorded_flags
+    return parsed, rest
 
 
-def training_arguments(parsed: argparse.Namespace, rest: list[str]) -> "MoETrainingArguments":
+def _with_underscores(word: str) -> str:
+    """transformers takes --max-steps for --max_steps, so every flag does."""
+    if not word.startswith("--"):
+        return word
+    name, equals, value = word.removeprefix("--").partition("=")
+    return f"--{name.replace('-', '_')}{equals}{value}"
+
+
+def _stock_values(rest: list[str]) -> dict[str, Any]:
+    """The fields of MoETrainingArguments, read from the flags that moe_ft's own parser left."""
     from transformers import HfArgumentParser
 
     from moe_ft.training.arguments import MoETrainingArguments
+
+    parser = HfArgumentParser(MoETrainingArguments, prog="moe-ft train", allow_abbrev=False, conflict_handler="resolve")
+    parser.error = Parser("train").error
+    # transformers reads each of these as one plain string.
+    parser.add_argument("--report_to", nargs="+", default="none")
+    parser.add_argument("--include_num_input_tokens_seen", type=_boolean_or_text, nargs="?", const=True, default="no")
+    parser.add_argument("--resume_from_checkpoint", type=_boolean_or_text, nargs="?", const=True)
+    parsed = parser.parse_args(rest)
+    return {item.name: getattr(parsed, item.name) for item in fields(MoETrainingArguments) if item.init}
+
+
+def _boolean_or_text(text: str) -> bool | str:
+    return BOOLEANS.get(text.lower(), text)
+
+
+def training_arguments(parsed: argparse.Namespace, rest: list[str]) -> "MoETrainingArguments":
+    from moe_ft.training.arguments import MoETrainingArguments
     from moe_ft.training.run_folder import RunFolder
 
-    parser = HfArgumentParser(MoETrainingArguments, prog="moe-ft train", allow_abbrev=False)
-    parser.error = Parser("train").error
-    theirs = parser.parse_args(rest)
-    values = {item.name: getattr(theirs, item.name) for item in fields(MoETrainingArguments) if item.init}
-    values |= values_for(TrainerOptions, parsed) | {"output_dir": parsed.output_dir}
+    own = build(TrainerOptions, parsed)
+    values = _stock_values(rest) | changed_values(own) | {"output_dir": parsed.output_dir}
     resumed = str(values["resume_from_checkpoint"])
     if resumed.lower() not in ("none", "false") and not values["template_date"]:
         folder = parsed.output_dir if resumed.lower() == "true" else Path(resumed).absolute().parent
         values["template_date"] = (RunFolder(folder).saved_settings() or {}).get("template_date")
-    try:
-        return MoETrainingArguments(**values)
-    except ValueError as error:
-        raise UserError(str(error)) from error
+    args = MoETrainingArguments(**values)
+    args.recorded_flags = parsed.recorded_flags
+    return args
 
 
 def main(argv: list[str]) -> None:
@@ -62,5 +93,6 @@ def main(argv: list[str]) -> None:
     from moe_ft.model.hardware import prepare_process
     from moe_ft.training.run import Run
 
+    args = training_arguments(parsed, rest)  # first, so that the ranks join by --ddp_backend and --ddp_timeout
     prepare_process()
-    Run(settings, training_arguments(parsed, rest)).execute()
+    Run(settings, args).execute()

@@ -29,11 +29,18 @@ class Batch:
     nodes: list[np.ndarray]  # for each example, the node of each of its tokens
     groups: list[Tensor] = field(default_factory=list)  # packed only: nodes of similar examples, (examples, length)
     origins: Tensor | None = None  # packed only: each node's place in the flattened groups; None if already in order
-    share: float = 1.0  # of the micro-batch's labelled tokens; 0 for a filler that only keeps ranks in step
+    share: float = 1.0  # this pass's weight in its optimiser step's mean over tokens; the trainer sets it
     needed: Tensor | None = None  # (nodes, 1) False where the last layer's output is not read
 
+    @property
+    def token_count(self) -> int:
+        """Tokens of its examples, shared or not; 0 for a filler that only keeps ranks in step."""
+        return sum(map(len, self.nodes))
 
-def split_by_budget(examples: Sequence[Example], budget: int, packed: bool, share_prefixes: bool) -> list[list[int]]:
+
+def split_by_budget(
+    examples: Sequence[Example], budget: int, packed: bool, share_prefixes: bool, max_examples: int | None = None
+) -> list[list[int]]:
     """Group examples so that each pass computes at most `budget` tokens, or one example."""
     if packed:
         order = sorted(range(len(examples)), key=lambda i: examples[i].ids.astype(">u4").tobytes())
@@ -47,7 +54,8 @@ def split_by_budget(examples: Sequence[Example], budget: int, packed: bool, shar
             cost = len(examples[groups[-1][0]])
         elif groups and share_prefixes:
             cost -= shared_length(examples[index].ids, examples[groups[-1][-1]].ids)
-        if not groups or used + cost > budget or seen + length > _MAX_SHARING * budget:
+        over_budget = used + cost > budget or seen + length > _MAX_SHARING * budget
+        if not groups or over_budget or len(groups[-1]) == max_examples:
             groups.append([])
             used, seen, cost = 0, 0, length
         groups[-1].append(index)

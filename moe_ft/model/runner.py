@@ -11,7 +11,7 @@ from torch import Tensor
 from moe_ft.errors import UserError
 from moe_ft.example import Example
 from moe_ft.model import ranks
-from moe_ft.model.anatomy import decoder_layers, device_of, find_layers, has_experts, stock_model
+from moe_ft.model.anatomy import MoELayer, decoder_layers, device_of, find_layers, has_experts, stock_model
 from moe_ft.model.attention import PACKED_NAMES
 from moe_ft.model.batch import BATCH_KWARG, Batch, make_batch, split_by_budget
 from moe_ft.model.head import Head
@@ -78,8 +78,6 @@ class Runner:
         packed = self.traits.packs
         groups = split_by_budget(examples, self.token_budget, packed, self.share_prefixes)
         batches = [make_batch(examples, group, self.device, packed, self.share_prefixes) for group in groups]
-        for batch in batches:
-            batch.share = len(batch.targets) / max(sum(len(other.targets) for other in batches), 1)
         if ranks.is_sharded(self.model):
             at_least = max(at_least, *ranks.from_all(len(batches)))
         return batches + [self._filler() for _ in range(at_least - len(batches))]
@@ -90,7 +88,7 @@ class Runner:
 
     def _filler(self) -> Batch:
         batch = self.batch([Example.of([0, 0])])
-        batch.members, batch.label_counts, batch.nodes, batch.share = [], [], [], 0.0
+        batch.members, batch.label_counts, batch.nodes = [], [], []
         batch.uses = torch.zeros_like(batch.uses)
         return batch
 
@@ -124,13 +122,15 @@ class Runner:
             hidden = hidden + 0 * logits.sum().to(hidden.dtype)  # DDP and FSDP wait for a gradient on the output
         return hidden, Head(seen[1], seen[2], self.traits.logit_scale, self.traits.logit_cap)
 
-    def sweep(self, examples: Sequence[Example], title: str | None = None) -> Iterator[tuple[Batch, Tensor, Head]]:
+    def sweep(
+        self, examples: Sequence[Example], title: str | None = None, max_examples: int | None = None
+    ) -> Iterator[tuple[Batch, Tensor, Head]]:
         """Run examples without gradients. Ranks take turns at whole batches, so their number changes no batch.
 
         A rank whose turn finds no batch left runs a filler, which has no members.
         """
         packed = self.traits.packs
-        groups = split_by_budget(examples, self.token_budget, packed, self.share_prefixes)
+        groups = split_by_budget(examples, self.token_budget, packed, self.share_prefixes, max_examples)
         for group in track(ranks.my_share(groups + [[]] * (-len(groups) % ranks.world_size())), title, "batch"):
             batch = make_batch(examples, group, self.device, packed, self.share_prefixes) if group else self._filler()
             with self.inference():
@@ -138,9 +138,10 @@ class Runner:
             yield batch, hidden, head
 
     @torch.no_grad()
-    def mean_loss(self, examples: Sequence[Example]) -> float:
+    def mean_loss(self, examples: Sequence[Example], max_examples: int | None = None) -> float:
         """Nats per labelled token, with the work split between ranks."""
-        mine = sum(float(head.cross_entropy(h, b.targets)) for b, h, head in self.sweep(examples) if b.members)
+        passes = self.sweep(examples, max_examples=max_examples)
+        mine = sum(float(head.cross_entropy(hidden, batch.targets)) for batch, hidden, head in passes if batch.members)
         return sum(ranks.from_all(mine)) / sum(example.label_count for example in examples)
 
     def _probe_logits(self) -> None:
@@ -195,13 +196,17 @@ class Runner:
 class _UnreadTokenSkipper:
     """Nothing reads the last layer's output at unlabelled positions, so their experts need not run."""
 
-    def __init__(self, layer: Any) -> None:
+    def __init__(self, layer: MoELayer) -> None:
         self.needed: Tensor | None = None
-        layer.decoder.register_forward_pre_hook(self._remember, with_kwargs=True)
-        layer.experts.register_forward_pre_hook(self._skip)
+        self.experts = layer.experts
+        self.hook = self.experts.register_forward_pre_hook(self._skip)
+        layer.decoder.register_forward_pre_hook(self._enter_layer, with_kwargs=True)
 
-    def _remember(self, _: Any, __: Any, kwargs: dict[str, Any]) -> None:
+    def _enter_layer(self, _: Any, __: Any, kwargs: dict[str, Any]) -> None:
         self.needed = getattr(kwargs.get(BATCH_KWARG), "needed", None)
+        # Skipping goes after every other hook, so that those that count or steer routing see all tokens.
+        self.hook.remove()
+        self.hook = self.experts.register_forward_pre_hook(self._skip)
 
     def _skip(self, _: Any, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         return args if self.needed is None else (args[0], args[1], args[2] * self.needed)

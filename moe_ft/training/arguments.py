@@ -1,17 +1,54 @@
 """transformers' TrainingArguments with moe_ft's options and defaults."""
 
 import datetime
+import json
 import os
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, fields
 from typing import Any
 
 import torch
 from transformers import TrainingArguments
+from transformers.trainer_pt_utils import AcceleratorConfig
+from transformers.utils import is_torch_bf16_gpu_available
 
 from moe_ft.data.encoder import Encoder
 from moe_ft.data.layouts import Columns
 from moe_ft.errors import UserError
-from moe_ft.training.settings import DataSettings, TrainerOptions, option, require_positive
+from moe_ft.training.settings import (
+    DataSettings,
+    TrainerOptions,
+    option,
+    require_choices,
+    require_not_negative,
+    require_positive,
+    require_range,
+)
+
+_POSITIVE = (
+    *("learning_rate", "per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps"),
+    *("dataloader_prefetch_factor", "token_budget", "replay_tokens", "max_forgetting", "forgetting_steps"),
+    *("stop_at_forgetting", "router_learning_rate", "router_noise_until", "capacity_factor", "dead_expert_window"),
+)
+_NOT_NEGATIVE = (
+    *("weight_decay", "adam_epsilon", "max_grad_norm", "neftune_noise_alpha", "logging_steps", "eval_steps"),
+    *("dataloader_num_workers", "anchor_weight", "router_unfreeze_at", "router_freeze_at", "balance_weight"),
+    *("router_z_loss", "top_1_until", "router_noise"),
+)
+_JSON_FLAGS = (
+    "lr_scheduler_kwargs",
+    "activation_checkpointing_kwargs",
+    "gradient_checkpointing_kwargs",
+    "accelerator_config",
+)
+_UNSUPPORTED = {
+    ("fsdp", "deepspeed", "parallelism_config"): "it shards with --fsdp_size and --ep_size",
+    ("label_smoothing_factor",): "its loss is the plain cross-entropy",
+    ("auto_find_batch_size",): "it splits each step into passes that fit, of at most --token_budget tokens",
+    ("use_liger_kernel",): "it has its own experts and loss, which Liger would replace",
+    ("torch_compile", "torch_compile_backend", "torch_compile_mode"): "each pass has its own shape and hooks",
+    ("ddp_static_graph",): "the passes in a step vary in number and in the experts that they use",
+}
 
 
 @dataclass
@@ -25,25 +62,101 @@ class MoETrainingArguments(TrainerOptions, TrainingArguments):
     dataloader_pin_memory: bool = option(False, "Batches are pinned when they are laid out.")
     hub_private_repo: bool | None = option(True, "Whether a new Hub repository is private.")
 
+    # Flags that came from a run.yaml. It lists every setting, used or not, so one without effect is no mistake.
+    recorded_flags = frozenset[str]()
+
     def __post_init__(self) -> None:
-        self.checkpointing_is_automatic = self.activation_checkpointing is None and self.gradient_checkpointing is None
-        require_positive(self, "learning_rate", "per_device_train_batch_size", "gradient_accumulation_steps")
-        require_positive(
-            self, "token_budget", "replay_tokens", "max_forgetting", "forgetting_steps", "num_train_epochs"
-        )
+        self._check_values()
+        self._refuse_unsupported()
+        self._fill_in_defaults()
+        self._check_hardware()
+        try:
+            TrainingArguments.__post_init__(self)
+        except ValueError as error:
+            raise UserError(str(error)) from error
+        self._n_gpu: int = min(self._n_gpu, 1)  # one process drives one device; DataParallel cannot copy hooks
+
+    @property
+    def default_adam_beta1(self) -> float:
+        return 0.9 if self.replay == "none" else 0.6
+
+    @property
+    def evaluates_in_training(self) -> bool:
+        return self.eval_strategy != "no" or self.eval_on_start
+
+    @property
+    def schedules_routers(self) -> bool:
+        return bool(self.router_unfreeze_at or self.router_freeze_at is not None or self.router_learning_rate)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Checkpointing that was left open is recorded as open, so that a repeated run may turn it on too."""
+        left_open = ("activation_checkpointing", "gradient_checkpointing") if self.checkpointing_is_automatic else ()
+        return super().to_dict() | dict.fromkeys(left_open)
+
+    def _check_values(self) -> None:
+        require_choices(self)
+        require_positive(self, *_POSITIVE)
+        require_not_negative(self, *_NOT_NEGATIVE)
+        require_range(self, ("seed", "data_seed"), lambda seed: 0 <= seed < 2**32, f"from 0 to {2**32 - 1}")
+        require_range(self, ("adam_beta1", "adam_beta2"), lambda beta: 0 <= beta < 1, "0 or more and below 1")
+        require_range(self, ("expert_threshold",), lambda share: 0 < share < 1, "between 0 and 1")
+        if self.max_steps == 0:
+            raise UserError("--max_steps 0 would train nothing. Give 1 or more, or drop it to train by epochs.")
+        if self.max_steps < 0:
+            require_positive(self, "num_train_epochs")
         if self.max_forgetting and (self.replay == "none" or not self.anchor_weight):
             raise UserError("--max_forgetting steers the anchor, so it needs replay and an --anchor_weight above 0.")
+        if {self.activation_checkpointing, self.gradient_checkpointing} == {True, False}:
+            raise UserError("--gradient_checkpointing is another name for --activation_checkpointing, and they differ.")
+        for name in _JSON_FLAGS:
+            _require_json(name, getattr(self, name))
+        self._check_accelerator_keys()
+        if self.include_num_input_tokens_seen not in (True, False, "no", "all", "non_padding"):
+            given = self.include_num_input_tokens_seen
+            raise UserError(f"--include_num_input_tokens_seen is true, false, all or non_padding; not {given}.")
+
+    def _check_accelerator_keys(self) -> None:
+        config = self.accelerator_config
+        given = json.loads(config) if isinstance(config, str) else config
+        known = {item.name for item in fields(AcceleratorConfig)}
+        if isinstance(given, dict) and (unknown := sorted(given.keys() - known)):
+            raise UserError(f"--accelerator_config has no option {unknown[0]}.")
+
+    def _refuse_unsupported(self) -> None:
+        """Before transformers sees them, since it would start their libraries."""
+        for names, reason in _UNSUPPORTED.items():
+            for name in names:
+                if getattr(self, name):
+                    raise UserError(f"moe_ft does not support --{name}: {reason}.")
+
+    def _fill_in_defaults(self) -> None:
+        self.checkpointing_is_automatic = self.activation_checkpointing is None and self.gradient_checkpointing is None
         if self.adam_beta1 is None:
-            self.adam_beta1 = 0.9 if self.replay == "none" else 0.6
+            self.adam_beta1 = self.default_adam_beta1
+        if self.save_strategy == "best":
+            self.metric_for_best_model: str | None = self.metric_for_best_model or "loss"
         self.template_date = self.template_date or datetime.date.today().isoformat()
-        if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not torch.cuda.is_available():
+        if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+            self.ddp_backend: str | None = None  # accelerate would look for other processes
+        elif not torch.cuda.is_available():
             self.use_cpu = True  # or each launched process would train alone
-        TrainingArguments.__post_init__(self)
-        if self.fsdp or self.deepspeed:
-            raise UserError("moe_ft shards with --fsdp_size and --ep_size, not with --fsdp or --deepspeed.")
-        if self.label_smoothing_factor or self.auto_find_batch_size:
-            raise UserError("moe_ft supports neither --label_smoothing_factor nor --auto_find_batch_size.")
-        self._n_gpu: int = min(self._n_gpu, 1)  # one process drives one device; DataParallel cannot copy hooks
+
+    def _check_hardware(self) -> None:
+        if (self.bf16 or self.bf16_full_eval) and not (self.use_cpu or is_torch_bf16_gpu_available()):
+            flag = "--bf16" if self.bf16 else "--bf16_full_eval"
+            raise UserError(f"{flag} needs a GPU with bfloat16, or --use_cpu. Without it, --dtype sets the precision.")
+        if self.ddp_backend and not torch.distributed.is_backend_available(self.ddp_backend):
+            raise UserError(f"--ddp_backend {self.ddp_backend} is not in this build of torch.")
+
+
+def _require_json(name: str, value: object) -> None:
+    """transformers leaves text that is not a JSON object as it is, to fail once training starts."""
+    if not isinstance(value, str):
+        return
+    with suppress(ValueError):
+        if value.startswith("{") and isinstance(json.loads(value), dict):
+            return
+    raise UserError(f"""--{name} takes a JSON object, such as '{{"name": 1}}'; not {value}.""")
 
 
 def encoder_for(tokenizer: Any, settings: DataSettings) -> Encoder:

@@ -1,38 +1,63 @@
 """Deals examples to ranks so that any number of them sees the same global batches."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data import DataLoader
+from transformers.trainer_pt_utils import get_length_grouped_indices
 
+from moe_ft.data.examples import Examples
 from moe_ft.example import Example
 from moe_ft.model import ranks
 from moe_ft.training.arguments import MoETrainingArguments
 
 
+def examples_per_step(args: MoETrainingArguments) -> int:
+    return args.per_device_train_batch_size * ranks.world_size() * args.gradient_accumulation_steps
+
+
+def batches_per_epoch(example_count: int, args: MoETrainingArguments) -> int:
+    full, left_over = divmod(example_count, args.per_device_train_batch_size * ranks.world_size())
+    return full + 1 if left_over and not args.dataloader_drop_last else full
+
+
+def count_steps(example_count: int, args: MoETrainingArguments) -> int:
+    if args.max_steps > 0:
+        return args.max_steps
+    steps_per_epoch = math.ceil(batches_per_epoch(example_count, args) / args.gradient_accumulation_steps)
+    return math.ceil(args.num_train_epochs * steps_per_epoch)
+
+
 class GlobalBatches:
     """This rank's part of each global batch. Unlike accelerate's sharding, the last batch repeats no example."""
 
-    def __init__(self, count: int, per_rank: int, seed: int | None, drop_last: bool = False) -> None:
-        self.count, self.batch_size, self.seed, self.drop_last, self.epoch = count, per_rank, seed, drop_last, 0
-        self.size = per_rank * ranks.world_size()
+    def __init__(self, lengths: np.ndarray, args: MoETrainingArguments) -> None:
+        self.lengths, self.args, self.epoch = lengths, args, 0
+        self.batch_size = args.per_device_train_batch_size
 
     def set_epoch(self, epoch: int) -> None:
         self.epoch = epoch
 
     def __len__(self) -> int:
-        return self.count // self.size if self.drop_last else -(-self.count // self.size)
+        return batches_per_epoch(len(self.lengths), self.args)
 
     def __iter__(self) -> Iterator[list[int]]:
-        order = (
-            np.arange(self.count)
-            if self.seed is None
-            else np.random.default_rng([self.seed, self.epoch]).permutation(self.count)
-        )
+        order, size = self._order(), self.batch_size * ranks.world_size()
         for number in range(len(self)):
-            yield ranks.my_share(order[number * self.size : (number + 1) * self.size].tolist())
+            yield ranks.my_share(order[number * size : (number + 1) * size].tolist())
+
+    def _order(self) -> np.ndarray:
+        args = self.args
+        if args.train_sampling_strategy == "sequential":
+            return np.arange(len(self.lengths))
+        random = np.random.default_rng([args.seed if args.data_seed is None else args.data_seed, self.epoch])
+        if args.train_sampling_strategy != "group_by_length":
+            return random.permutation(len(self.lengths))
+        generator = torch.Generator().manual_seed(int(random.integers(2**63)))
+        return np.array(get_length_grouped_indices(self.lengths.tolist(), examples_per_step(args), generator=generator))
 
 
 def _collate(examples: list[Example]) -> dict[str, list[Example]]:
@@ -40,16 +65,18 @@ def _collate(examples: list[Example]) -> dict[str, list[Example]]:
 
 
 class ExampleLoader(DataLoader):
-    def __init__(self, examples: Sequence[Example], batches: GlobalBatches) -> None:
+    def __init__(self, examples: Examples, args: MoETrainingArguments) -> None:
         data: Any = examples
-        # Its own generator, so that starting an epoch leaves the global random state as a resume would find it.
-        super().__init__(data, batch_sampler=batches, collate_fn=_collate, generator=torch.Generator())
+        batches = GlobalBatches(examples.lengths, args)
+        super().__init__(
+            data,
+            batch_sampler=batches,
+            collate_fn=_collate,
+            # Its own generator, so that starting an epoch leaves the global random state as a resume would find it.
+            generator=torch.Generator(),
+            num_workers=args.dataloader_num_workers,
+            persistent_workers=args.dataloader_persistent_workers,
+            prefetch_factor=args.dataloader_prefetch_factor,
+            multiprocessing_context=args.dataloader_multiprocessing_context if args.dataloader_num_workers else None,
+        )
         self.set_epoch = batches.set_epoch
-
-
-def example_loader(examples: Sequence[Example], args: MoETrainingArguments) -> ExampleLoader:
-    seed = args.seed if args.data_seed is None else args.data_seed
-    if args.train_sampling_strategy == "sequential":
-        seed = None
-    batches = GlobalBatches(len(examples), args.per_device_train_batch_size, seed, args.dataloader_drop_last)
-    return ExampleLoader(examples, batches)

@@ -26,7 +26,7 @@ def configure(overlay: Overlay, settings: RunSettings, method: str, profile: Cal
         return presets.top_experts(overlay.layers, profile().by(settings.expert_score), top_p)
 
     if "experts" in methods:
-        presets.select_experts(overlay, _listed_experts(overlay, settings.experts) or busiest(settings.top_p), layers)
+        presets.select_experts(overlay, _listed_experts(overlay, settings) or busiest(settings.top_p), layers)
     if "lora" in methods:
         experts = busiest(settings.lora_top_p) if settings.lora_top_p < 1 else None
         alpha = settings.lora_alpha or 2 * settings.lora_rank
@@ -45,9 +45,11 @@ def configure(overlay: Overlay, settings: RunSettings, method: str, profile: Cal
         presets.set_routers(overlay, layers, train=True)
 
 
-def _listed_experts(overlay: Overlay, entries: list[str]) -> presets.ExpertChoice:
+def _listed_experts(overlay: Overlay, settings: RunSettings) -> presets.ExpertChoice:
     chosen: dict[int, list[int]] = {}
-    for entry in entries:
+    all_layers = range(len(decoder_layers(overlay.base)))
+    excluded = set(all_layers) - set(parse_layers(settings.layers, len(all_layers)))
+    for entry in settings.experts:
         layer, _, ids = entry.rpartition(":")
         try:
             indices, experts = (
@@ -56,6 +58,8 @@ def _listed_experts(overlay: Overlay, entries: list[str]) -> presets.ExpertChoic
             )
         except ValueError as error:
             raise UserError(f"--experts takes LAYER:ID,ID or ID,ID, such as 3:0,5; not {entry}.") from error
+        if layer and int(layer) in excluded:
+            raise UserError(f"--experts {entry} is outside --layers {settings.layers}.")
         for index in indices:
             chosen.setdefault(index, []).extend(experts)
     return chosen

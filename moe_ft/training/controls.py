@@ -32,7 +32,7 @@ def routing_callbacks(args: MoETrainingArguments, data: Examples, model: Any) ->
         chosen.append(callbacks.RoutingMonitorCallback())
     if args.dead_expert_window or args.revive_experts:
         chosen.append(callbacks.DeadExpertCallback(args.dead_expert_window or 100, args.revive_experts))
-    if args.router_unfreeze_at or args.router_freeze_at is not None or args.router_learning_rate or args.router_layers:
+    if args.schedules_routers:
         schedule = args.router_unfreeze_at, args.router_freeze_at, args.router_layers, args.router_learning_rate
         chosen.append(callbacks.RouterScheduleCallback(*schedule))
     if args.forgetting_steps or args.stop_at_forgetting:

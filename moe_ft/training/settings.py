@@ -1,6 +1,7 @@
 """Every setting that moe_ft adds to transformers' own. No torch here, so that `--help` is quick."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from moe_ft.errors import UserError
@@ -15,10 +16,29 @@ def option(default: Any, text: str, *choices: str) -> Any:
     return field(default=default, metadata=metadata)
 
 
-def require_positive(settings: Any, *names: str) -> None:
+def require_range(settings: object, names: Iterable[str], allowed: Callable[[float], bool], wording: str) -> None:
+    """Unset values pass, and each number in a list is checked."""
     for name in names:
-        if (value := getattr(settings, name)) is not None and not value > 0:
-            raise UserError(f"--{name} must be above 0, not {value}.")
+        given = getattr(settings, name)
+        for value in given if isinstance(given, list | tuple) else [given]:
+            if value is not None and not allowed(value):
+                raise UserError(f"--{name} must be {wording}, not {value}.")
+
+
+def require_positive(settings: object, *names: str) -> None:
+    require_range(settings, names, lambda value: value > 0, "above 0")
+
+
+def require_not_negative(settings: object, *names: str) -> None:
+    require_range(settings, names, lambda value: value >= 0, "0 or more")
+
+
+def require_choices(settings: Any) -> None:
+    """The parser's check, for settings that are made in Python."""
+    for item in fields(settings):
+        choices, value = item.metadata.get("choices"), getattr(settings, item.name)
+        if choices and value is not None and value not in choices:
+            raise UserError(f"--{item.name} is one of {', '.join(choices)}; not {value}.")
 
 
 @dataclass
@@ -32,6 +52,9 @@ class LoadSettings:
     quantize: str | None = option(None, "Store the frozen experts quantised.", "int8", "nf4")
     fsdp_size: int = option(1, "Shard the base model over this many processes.")
     ep_size: int = option(1, "Spread the experts over this many processes.")
+
+    def __post_init__(self) -> None:
+        require_positive(self, "fsdp_size", "ep_size")
 
     @property
     def sharded(self) -> bool:
@@ -60,6 +83,10 @@ class EvalSettings:
     metrics: list[str] = option([], "`evaluate` metrics (names or paths) over answers generated for the new domain.")
     tasks: list[str] = option([], "lm-evaluation-harness tasks (names or YAML files) to run before and after.")
     task_limit: int | None = option(None, "Most documents of each task.")
+
+    def __post_init__(self) -> None:
+        require_positive(self, "eval_tokens", "eval_rows", "task_limit")
+        require_not_negative(self, "sample_answers")
 
     def original_sources(self) -> dict[str, str]:
         sources: dict[str, str] = {}
@@ -96,8 +123,11 @@ class RunSettings(EvalSettings, LoadSettings):
     report: bool = option(True, "Evaluate after training. With false, every row trains.")
 
     def __post_init__(self) -> None:
-        require_positive(self, "lora_rank", "lora_alpha", "new_experts", "last_layers", "warm_up_tokens", "top_p")
-        require_positive(self, "lora_top_p", "eval_tokens", "eval_rows", "fsdp_size", "ep_size")
+        require_positive(self, "lora_rank", "lora_alpha", "new_experts", "last_layers", "warm_up_tokens")
+        require_range(self, ("top_p", "lora_top_p"), lambda share: 0 < share <= 1, "above 0 and at most 1")
+        require_choices(self)
+        LoadSettings.__post_init__(self)
+        EvalSettings.__post_init__(self)
         if self.method != "auto" and not set(self.method.split("+")) <= set(METHODS):
             raise UserError(f"--method is auto, or some of {', '.join(METHODS)} joined by +; not {self.method}.")
         if self.keep_expert_count and "plugin" in self.method:

@@ -1,11 +1,12 @@
 """transformers' Trainer for a model with an overlay."""
 
-import math
 from contextlib import nullcontext
 from typing import Any
 
 import torch
+from accelerate.utils.memory import clear_device_cache
 from torch import Tensor
+from transformers.trainer_jit_checkpoint import JITCheckpointCallback
 
 from moe_ft.adapter import MoEAdapter
 from moe_ft.data.examples import Examples
@@ -17,8 +18,9 @@ from moe_ft.progress import say
 from moe_ft.retention.replay import replay_budget
 from moe_ft.routing.editing import has_constant_weights, trainable_router_tensors
 from moe_ft.training.arguments import MoETrainingArguments, encoder_for
-from moe_ft.training.batches import ExampleLoader, example_loader
+from moe_ft.training.batches import ExampleLoader, count_steps, examples_per_step
 from moe_ft.training.controls import retention_callbacks, routing_callbacks
+from moe_ft.training.flags import check_arguments, check_data
 from moe_ft.training.memory_plan import fit_to_memory
 from moe_ft.training.saving import SavingTrainer
 
@@ -53,10 +55,12 @@ class MoETrainer(SavingTrainer):
             name for name in ("data_collator", "compute_loss_func", "compute_metrics") if options.get(name)
         ]:
             raise UserError(f"MoETrainer packs batches and never builds whole logits, so it takes no {unsupported[0]}.")
+        check_arguments(args)
         self.adapter = MoEAdapter.of(model)
         model = self.adapter.model
         self.encoder = encoder_for(processing_class, args)
         data = self.encoder.load(train_dataset)
+        check_data(args, len(data), has_eval_data=eval_dataset is not None)
         self._prepared = False
         self._has_replay = False
         use_cache = getattr(model.config, "use_cache", None)
@@ -71,6 +75,7 @@ class MoETrainer(SavingTrainer):
         )
         if use_cache is not None:
             model.config.use_cache = use_cache  # Trainer turns it off for good, which slows every later generation
+        self.remove_callback(JITCheckpointCallback)  # SIGTERM already saves, and a second handler would displace that
         self.runner = Runner(model, args.token_budget)
         self._check_routers()
 
@@ -83,10 +88,7 @@ class MoETrainer(SavingTrainer):
     def planned_work(self) -> tuple[int, int]:
         """The run's steps, and about how many tokens it will compute once shared prefixes are left out."""
         args, data = self.args, self.train_dataset
-        per_step = args.per_device_train_batch_size * args.gradient_accumulation_steps * ranks.world_size()
-        steps = (
-            args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * math.ceil(len(data) / per_step))
-        )
+        steps, per_step = count_steps(len(data), args), examples_per_step(args)
         sample = data.shuffled()[:64]
         shared = min(shared_length(example.ids, sample[0].ids) for example in sample) if len(sample) > 1 else 0
         return steps, int(steps * min(per_step, len(data)) * max(data.lengths.mean() - shared, 1))
@@ -131,7 +133,7 @@ class MoETrainer(SavingTrainer):
         self._prepared = True
 
     def get_train_dataloader(self) -> ExampleLoader:
-        return example_loader(self.train_dataset, self.args)
+        return ExampleLoader(self.train_dataset, self.args)
 
     def create_optimizer(self, model: Any = None) -> Any:
         if self.optimizer is None:
@@ -172,8 +174,9 @@ class MoETrainer(SavingTrainer):
         counts = [sum(example.label_count for example in examples), sum(map(len, examples))]
         if ranks.world_size() > 1:
             counts = ranks.summed(torch.tensor(counts, device=device)).tolist()
-        self.state.num_input_tokens_seen += counts[1]
-        return counts[0]
+        labelled, self._tokens_in_step = counts
+        self.state.num_input_tokens_seen += self._tokens_in_step
+        return labelled
 
     def _track_num_input_tokens(self, inputs: Any) -> None:
         """Counted with the labels."""
@@ -186,6 +189,7 @@ class MoETrainer(SavingTrainer):
         batches = self.runner.batches(inputs["examples"], at_least=1)
         total = torch.zeros((), device=self.args.device)
         for batch in batches:
+            batch.share = batch.token_count * ranks.world_size() / self._tokens_in_step  # ranks' gradients are averaged
             # Ranks split their examples differently, so only the last piece joins DDP's all-reduce.
             with nullcontext() if batch is batches[-1] or not hasattr(model, "no_sync") else model.no_sync():
                 with self.compute_loss_context_manager():
@@ -195,6 +199,8 @@ class MoETrainer(SavingTrainer):
                 )
                 self.accelerator.backward(loss)
             total += loss.detach()
+        if (period := self.args.torch_empty_cache_steps) and self.state.global_step % period == 0:
+            clear_device_cache()
         return total
 
     def _prepare_for_training(self, *args: Any, **options: Any) -> Any:
@@ -228,7 +234,7 @@ class MoETrainer(SavingTrainer):
         examples = self.eval_dataset if eval_dataset is None else self.encoder.load(eval_dataset)
         if examples is None:
             raise UserError("There is no evaluation data.")
-        metrics = {f"{metric_key_prefix}_loss": self.runner.mean_loss(examples)}
+        metrics = {f"{metric_key_prefix}_loss": self.runner.mean_loss(examples, self.args.per_device_eval_batch_size)}
         self.log(metrics)
         self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
         return metrics

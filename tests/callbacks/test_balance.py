@@ -3,11 +3,13 @@ import torch
 from torch.testing import assert_close
 from transformers import TrainerCallback
 
-from moe_ft import MoEAdapter, UserError
+from moe_ft import MoEAdapter, MoETrainer, MoETrainingArguments, UserError
 from moe_ft.callbacks import BalanceCallback, RoutingMonitorCallback
 from moe_ft.model.anatomy import find_layers
+from moe_ft.model.runner import Runner
+from moe_ft.routing.usage import measure_usage
 from tests.callbacks.trainers import fit
-from tests.tiny import ROUTING_KINDS, chat_rows, tiny_model
+from tests.tiny import ROUTING_KINDS, chat_rows, tiny_model, tiny_tokenizer
 
 
 @torch.no_grad()
@@ -95,3 +97,77 @@ def test_z_loss_shrinks_logits(tmp_path):
 def test_frozen_routers_are_refused(tmp_path):
     with pytest.raises(UserError, match="routers that train"):
         fit(MoEAdapter(tiny_model()).add_lora().model, tmp_path, [BalanceCallback()])
+
+
+class RouterGradients(TrainerCallback):
+    def __init__(self, adapter):
+        self.routers, self.by_step = list(adapter.model.overlay.parameters()), []
+
+    def on_pre_optimizer_step(self, *_, **__):
+        self.by_step.append(torch.cat([router.grad.flatten() for router in self.routers]))
+
+
+def side_gradients(kind, folder, rows, balance, family="granitemoe", **settings):
+    """For each step, what `balance` adds to the routers' gradient. The rate is too small to move them."""
+    settings = {"learning_rate": 1e-30, "max_grad_norm": 0, "train_sampling_strategy": "sequential"} | settings
+
+    def gradients(*callbacks):
+        adapter = MoEAdapter(tiny_model(family, router_aux_loss_coef=0.0)).unfreeze_routers()
+        record = RouterGradients(adapter)
+        if kind == "MoETrainer":
+            moe_trainer(adapter, folder, rows, [*callbacks, record], **settings).train()
+        else:
+            fit(adapter.model, folder, [*callbacks, record], kind, rows=rows, **settings)
+        return torch.stack(record.by_step)
+
+    return gradients(balance) - gradients()
+
+
+def moe_trainer(adapter, folder, rows, callbacks, **settings):
+    args = MoETrainingArguments(folder, replay="none", save_strategy="no", disable_tqdm=True, **settings)
+    return MoETrainer(adapter.model, args, rows, processing_class=tiny_tokenizer(), callbacks=callbacks)
+
+
+SHORT_ANSWERS = [{"prompt": "a long question " * length, "completion": "y" * (5 - length)} for length in (1, 2, 3, 4)]
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_routing_counts_cover_the_prompt_in_the_last_layer(checkpointing, tmp_path):
+    adapter, monitor = MoEAdapter(tiny_model("gpt_oss")).add_lora(), RoutingMonitorCallback()
+    trainer = moe_trainer(
+        adapter, tmp_path, SHORT_ANSWERS, [monitor], max_steps=1, activation_checkpointing=checkpointing
+    )
+    expected = measure_usage(Runner(adapter), trainer.train_dataset).picks
+    skipped = []
+    adapter.layers[-1].experts.register_forward_hook(lambda _, args, __: skipped.append((args[2] == 0).any()))
+    trainer.train()
+    assert monitor.total.sum(1).tolist() == [2 * trainer.train_dataset.lengths.sum()] * 2
+    assert_close(monitor.total.float(), expected)
+    assert skipped and all(skipped)
+
+
+def test_the_balance_loss_covers_the_prompt_in_the_last_layer(tmp_path):
+    packed, padded = (
+        side_gradients(kind, tmp_path, SHORT_ANSWERS, BalanceCallback(weight=1), "gpt_oss", max_steps=1)
+        for kind in ("MoETrainer", "Trainer")
+    )
+    assert_close(packed, padded, atol=1e-5, rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    "split", [{"token_budget": 40}, {"per_device_train_batch_size": 3, "gradient_accumulation_steps": 2}]
+)
+def test_each_token_of_a_step_weighs_the_same(split, tmp_path):
+    whole, parts = (
+        side_gradients("MoETrainer", tmp_path, SHORT_ANSWERS, BalanceCallback("none", z_loss=1), max_steps=1, **more)
+        for more in ({}, split)
+    )
+    assert_close(parts, whole, atol=1e-5, rtol=1e-3)
+
+
+@pytest.mark.parametrize("kind", ["MoETrainer", "Trainer", "SFTTrainer"])
+def test_a_short_last_step_gets_the_whole_balance_gradient(kind, tmp_path):
+    settings = {"max_steps": 4, "per_device_train_batch_size": 2, "gradient_accumulation_steps": 4}
+    steps = side_gradients(kind, tmp_path, chat_rows(2) * 5, BalanceCallback(weight=1), **settings)
+    assert steps[0].abs().max() > 1e-2
+    assert_close(steps, steps[:1].expand_as(steps), atol=1e-5, rtol=1e-3)

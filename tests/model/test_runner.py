@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 from torch.testing import assert_close
@@ -6,6 +8,7 @@ from moe_ft import MoEAdapter
 from moe_ft.example import Example
 from moe_ft.model import head as head_module
 from moe_ft.model import tiles
+from moe_ft.model.anatomy import find_layers
 from moe_ft.model.runner import Runner
 from tests.tiny import perturb, plain_loss, random_examples, tiny_model
 
@@ -74,3 +77,12 @@ def test_a_cuda_step_does_not_wait_for_the_host():
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert all(gradient.isfinite().all() for gradient in found)
+
+
+def test_hooks_added_later_see_the_routing_of_unread_tokens_also_in_a_copy():
+    runner = Runner(copy.deepcopy(Runner(tiny_model()).model))
+    experts, seen, computed = find_layers(runner.model)[-1].experts, [], []
+    experts.register_forward_pre_hook(lambda _, args: seen.append(args[2].any(1).sum()))
+    experts.register_forward_hook(lambda _, args, __: computed.append(args[2].any(1).sum()))
+    runner.forward(runner.batch([Example.of(range(1, 11), start=8)]), labelled_only=True)
+    assert (seen, computed) == ([10], [2])

@@ -93,8 +93,9 @@ def test_the_anchor_works_in_a_stock_trainer(tokenizer, tmp_path):
 @pytest.mark.parametrize("method", ["lora", "experts", "full"])
 def test_self_written_replay_cuts_forgetting(method, train, tmp_path):
     # A random model's predictions are nearly flat, so its KL is small and needs a large weight.
-    flags = f"--method {method} --max_steps 30 --learning_rate 1e-2 --replay_tokens 3000 --anchor_weight 30"
-    kept, plain = train(tmp_path / "kept", flags), train(tmp_path / "plain", flags, "--replay none")
+    flags = f"--method {method} --max_steps 30 --learning_rate 1e-2"
+    kept = train(tmp_path / "kept", flags, "--replay_tokens 3000 --anchor_weight 30")
+    plain = train(tmp_path / "plain", flags, "--replay none")
     assert forgetting(kept) < 0.7 * forgetting(plain) and kept["new"]["nll_change"] < 0
 
 
