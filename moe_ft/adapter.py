@@ -4,7 +4,6 @@ import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from itertools import chain
-from pathlib import Path
 from typing import Any
 
 from moe_ft.data.encoder import Encoder
@@ -189,16 +188,28 @@ class MoEAdapter:
         self.model.save_pretrained(folder)
 
     @classmethod
-    def from_pretrained(cls, run: PathLike, base: Any = None, **load_options: Any) -> "MoEAdapter":
+    def from_pretrained(
+        cls, run: PathLike, base: Any = None, revision: str | None = None, **load_options: Any
+    ) -> "MoEAdapter":
         """Load a run folder or a Hub id. `base` is a model, or a place to find it other than the recorded one."""
-        return cls(load_trained(hub.fetch_overlay(run), base, **load_options))
+        return cls(load_trained(hub.fetch_overlay(run, revision), base, **load_options))
 
     def merge(self) -> Any:
         """A stock transformers model with the overlay folded in. This adapter stays usable."""
         return merged_model(self.model.overlay)
 
-    def push_to_hub(self, repo_id: str, format: str = "merged", private: bool = True, token: str | None = None) -> str:
-        """Publish the `merged` model, a `peft` adapter or the `overlay`, with a model card. Returns the URL."""
+    def push_to_hub(
+        self,
+        repo_id: str,
+        format: str = "merged",
+        private: bool = True,
+        token: str | None = None,
+        revision: str | None = None,
+    ) -> str:
+        """Publish the `merged` model, a `peft` adapter or the `overlay`, with a model card. Returns the URL.
+
+        `revision` is a branch, which is created if need be. A public repository takes `private=False`.
+        """
         with tempfile.TemporaryDirectory() as folder:
             self.save_pretrained(folder)
-            return hub.push(Path(folder), repo_id, format, private, token)
+            return hub.push(folder, hub.Destination(repo_id, revision, private, token), format)

@@ -7,12 +7,15 @@ from typing import Any
 from moe_ft.callbacks.anchor import AnchorCallback
 from moe_ft.callbacks.base import MoECallback
 from moe_ft.example import Example
-from moe_ft.files import remove
 from moe_ft.model import ranks
+from moe_ft.model.first_rank import on_first_rank
+from moe_ft.model.overlay_config import CONFIG_FILE, WEIGHTS_FILE
 from moe_ft.model.runner import Runner
+from moe_ft.ownership import OwnFiles
 from moe_ft.progress import say
 from moe_ft.retention.memory import Teacher
 
+BUDGET_FOLDER = "within_budget"
 _CHECKS = 12
 _AIM = 0.7  # of the budget, so that most checks land inside it
 _MAX_CHANGE = 3.0
@@ -36,7 +39,8 @@ class ForgettingBudgetCallback(MoECallback):
         self.best: dict[str, float] | None = None
         self.closest: float | None = None
         self.latest: dict[str, float] = {}
-        self.folder = Path(self.args.output_dir, "within_budget")
+        self.folder = Path(self.args.output_dir, BUDGET_FOLDER)
+        self.files = OwnFiles(Path(self.args.output_dir))
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if state.global_step % max(state.max_steps // _CHECKS, 1) and state.global_step < state.max_steps:
@@ -51,16 +55,23 @@ class ForgettingBudgetCallback(MoECallback):
             loss = self.student.mean_loss(self.probe)
             if loss < (self.best["loss"] if self.best else 0.99 * self.base_loss):
                 self.best = {"step": state.global_step, "kl": kl, "loss": loss}
+                self._claim(state.global_step)
                 self.model.save_pretrained(self.folder / str(state.global_step))
                 self._drop_outdated()
 
+    @on_first_rank
+    def _claim(self, step: int) -> None:
+        self.files.claim(f"{BUDGET_FOLDER}/{step}/{name}" for name in (CONFIG_FILE, WEIGHTS_FILE))
+
+    @on_first_rank
     def _drop_outdated(self) -> None:
         """Keep the best, and the one that the latest checkpoint will come back to."""
         checkpointed = self.state.stateful_callbacks.get(self._key, {}).get("best")
-        needed = {str(best["step"]) for best in (self.best, checkpointed) if best}
-        for folder in self.folder.iterdir() if ranks.rank() == 0 else ():
-            if folder.name not in needed and self.best and int(folder.name) < self.best["step"]:
-                remove(folder)
+        needed = {best["step"] for best in (self.best, checkpointed) if best}
+        saved = {int(Path(name).parent.name) for name in self.files.names(BUDGET_FOLDER)}
+        for step in saved - needed:
+            if step < self.state.global_step:
+                self.files.remove(f"{BUDGET_FOLDER}/{step}")
 
     def figures(self) -> dict[str, float]:
         latest, self.latest = self.latest, {}

@@ -14,7 +14,7 @@ def add_run_arguments(parser: Parser) -> None:
 def main(argv: list[str]) -> None:
     parser = Parser("export")
     add_run_arguments(parser)
-    parser.add_argument("--to", required=True, help="A new folder.")
+    parser.add_argument("--to", required=True, help="A new or empty folder.")
     parser.add_argument("--format", choices=("merged", "peft"), default="merged")
     parser.add_argument("--dtype", choices=("bfloat16", "float32"), help="By default the base's own.")
     parsed = parser.parse_args(argv)

@@ -9,10 +9,11 @@ def main(argv: list[str]) -> None:
     add_run_arguments(parser)
     parser.add_argument("--to", required=True, metavar="OWNER/NAME")
     parser.add_argument("--format", choices=("merged", "peft", "overlay"), default="merged")
-    parser.add_argument("--public", action="store_true", help="Make a new repository public.")
+    parser.add_argument("--revision", metavar="BRANCH", help="The branch to push to, created if need be.")
+    parser.add_argument("--public", action="store_true", help="Make a new repository public, or push to a public one.")
     parsed = parser.parse_args(argv)
 
-    from moe_ft.publish.hub import push
+    from moe_ft.publish.hub import Destination, push
 
-    url = push(parsed.run, parsed.to, parsed.format, not parsed.public, None, parsed.base, parsed.trust_remote_code)
-    print(f"Published {url}")
+    destination = Destination(parsed.to, parsed.revision, private=not parsed.public)
+    print(f"Published {push(parsed.run, destination, parsed.format, parsed.base, parsed.trust_remote_code)}")

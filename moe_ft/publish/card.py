@@ -22,17 +22,17 @@ _PUBLIC_SETTINGS = (
 )  # fmt: skip
 _LOADERS = {
     "merged": [
-        "model = AutoModelForCausalLM.from_pretrained({name!r})",
-        "tokenizer = AutoTokenizer.from_pretrained({name!r})",
+        "model = AutoModelForCausalLM.from_pretrained({source})",
+        "tokenizer = AutoTokenizer.from_pretrained({source})",
     ],
     "peft": [
         "from peft import PeftModel",
-        "model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained({base!r}), {name!r})",
+        "model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained({base!r}), {source})",
         "tokenizer = AutoTokenizer.from_pretrained({base!r})",
     ],
     "overlay": [
         "from moe_ft import MoEAdapter",
-        "model = MoEAdapter.from_pretrained({name!r}, base=AutoModelForCausalLM.from_pretrained({base!r})).model",
+        "model = MoEAdapter.from_pretrained({source}, base=AutoModelForCausalLM.from_pretrained({base!r})).model",
         "tokenizer = AutoTokenizer.from_pretrained({base!r})",
     ],
 }
@@ -63,7 +63,9 @@ def _results(report: dict[str, Any]) -> list[EvalResult]:
     ]
 
 
-def write_card(run: Path, folder: Path, format: str, base_folder: Path | None, repo_id: str | None) -> None:
+def write_card(
+    run: Path, folder: Path, format: str, base_folder: Path | None, repo_id: str | None, revision: str | None
+) -> None:
     config = OverlayConfig.read(run)
     report = read_json(run / "report.json") if (run / "report.json").exists() else {}
     settings = yaml.safe_load((run / "run.yaml").read_text(encoding="utf-8")) if (run / "run.yaml").exists() else {}
@@ -71,7 +73,7 @@ def write_card(run: Path, folder: Path, format: str, base_folder: Path | None, r
         metadata_load(base_folder / "README.md") if base_folder and (base_folder / "README.md").exists() else None
     ) or {}
     base = public_base_id(config)
-    name = repo_id or "."
+    source = repr(repo_id or ".") + (f", revision={revision!r}" if revision else "")
     metadata = ModelCardData(
         base_model=base or (inherited.get("base_model") if "moe_ft" in inherited.get("tags", ()) else None),
         base_model_relation="finetune" if format == "merged" else "adapter",
@@ -92,7 +94,7 @@ def write_card(run: Path, folder: Path, format: str, base_folder: Path | None, r
     if config.new_experts:
         lines.append(f"Each MoE layer has {config.new_experts} more experts than in the base.")
     lines += ["", "## Use", "", "```python", "from transformers import AutoModelForCausalLM, AutoTokenizer"]
-    lines += [line.format(name=name, base=base or "BASE_MODEL") for line in _LOADERS[format]]
+    lines += [line.format(source=source, base=base or "BASE_MODEL") for line in _LOADERS[format]]
     lines += [
         'turns = [{"role": "user", "content": "Hello"}]',
         'text = "Hello"',

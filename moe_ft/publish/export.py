@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 from torch import Tensor
+from transformers.utils import CHAT_TEMPLATE_DIR, CHAT_TEMPLATE_FILE
 
 from moe_ft.errors import UserError
 from moe_ft.files import PathLike, atomic, require_unused
@@ -30,8 +31,9 @@ def export(
     dtype: torch.dtype | None = None,
     trust_remote_code: bool = False,
     repo_id: str | None = None,
+    revision: str | None = None,
 ) -> None:
-    """`merged` is a stock checkpoint and `peft` a stock adapter. `repo_id` is what the card's example loads."""
+    """`merged` is a stock checkpoint and `peft` a stock adapter. The card's example loads `repo_id` at `revision`."""
     if format not in ("merged", "peft"):
         raise UserError(f"The format is merged or peft, not {format}.")
     require_unused(to)
@@ -46,10 +48,19 @@ def export(
             write_peft_adapter(overlay, folder)
         else:
             _write_merged(overlay, checkpoint, folder, dtype)
-            # A tokenizer saved with the run may have a changed chat template.
-            for file in (file for pattern in COMPANIONS for file in Path(run).glob(pattern)):
-                shutil.copyfile(file, folder / file.name)
-        write_card(Path(run), folder, format, checkpoint.folder, repo_id)
+            _copy_tokenizer_changes(Path(run), checkpoint.folder, folder)
+        write_card(Path(run), folder, format, checkpoint.folder, repo_id, revision)
+
+
+def _copy_tokenizer_changes(run: Path, base: Path, folder: Path) -> None:
+    """A tokenizer saved with the run may have a changed chat template."""
+    for file in (file for pattern in COMPANIONS for file in run.glob(pattern)):
+        shutil.copyfile(file, folder / file.name)
+    # The base's named templates, such as `tool_use`, would be chosen over the one that was trained.
+    owner = run if (run / CHAT_TEMPLATE_FILE).exists() else base
+    for template in (owner / CHAT_TEMPLATE_DIR).glob("*.jinja"):
+        (folder / CHAT_TEMPLATE_DIR).mkdir(exist_ok=True)
+        shutil.copyfile(template, folder / CHAT_TEMPLATE_DIR / template.name)
 
 
 def _write_merged(overlay: Overlay, checkpoint: Checkpoint, folder: Path, dtype: torch.dtype | None) -> None:

@@ -14,12 +14,13 @@ import torch
 import yaml
 
 from moe_ft.data.encoder import Encoder
-from moe_ft.errors import UserError
+from moe_ft.errors import UserError, first_line
 from moe_ft.example import Example, repeats_itself
-from moe_ft.files import read_json, write_json
+from moe_ft.files import json_or_none, write_json
 from moe_ft.model import ranks
+from moe_ft.model.first_rank import on_first_rank
 from moe_ft.model.runner import Runner
-from moe_ft.progress import track
+from moe_ft.progress import say, track
 
 # Many short samples cover more ground than a few long ones, and answers are lost at their start.
 SAMPLE_TOKENS = 80
@@ -52,7 +53,8 @@ def sample_replay(teacher: Runner, encoder: Encoder, tokens: int, identity: str,
     plans = list(_plans(encoder, tokens, rows, seed))
     keys = [repr((identity, SAMPLE_TOKENS, _TEMPERATURE, plan)) for plan in _plans(undated, tokens, rows, seed)]
     paths = [cache_folder() / "replay" / f"{hashlib.sha256(key.encode()).hexdigest()[:24]}.json" for key in keys]
-    missing = ranks.from_all([place for place, path in enumerate(paths) if not path.exists()])[0]
+    batches = _read_cache(paths, plans, len(encoder.tokenizer))
+    missing = [place for place in range(len(plans)) if place not in batches]
     # Ranks of a sharded model must take each step together, so there they split each batch's rows instead.
     sharded = ranks.is_sharded(teacher.model)
     for start in range(0, len(missing), 1 if sharded else ranks.world_size()):
@@ -61,15 +63,39 @@ def sample_replay(teacher: Runner, encoder: Encoder, tokens: int, identity: str,
         mine = places if sharded else ranks.my_share(places)
         written = ranks.join_shares([_write(teacher, encoder, plans[place], title, sharded) for place in mine])
         for place, samples in zip(places, [_interleaved(written)] if sharded else written, strict=True):
-            if ranks.rank() == 0:
-                write_json(paths[place], samples, indent=None)
-    batches = ranks.from_all([read_json(path) for path in paths] if ranks.rank() == 0 else [])[0]
+            batches[place] = samples
+            _write_cache(paths[place], samples)
     return [
         Example.of(plan.prefix + sample, start=len(plan.prefix))
-        for plan, samples in zip(plans, batches, strict=True)
-        for sample in samples
+        for place, plan in enumerate(plans)
+        for sample in batches[place]
         if len(sample) >= _MIN_SAMPLE_TOKENS and not repeats_itself(sample)
     ]
+
+
+@on_first_rank
+def _read_cache(paths: list[Path], plans: list[_Plan], vocabulary: int) -> dict[int, list[list[int]]]:
+    """The batches that are cached and sound, by their place."""
+
+    def is_sample(sample: object) -> bool:
+        return isinstance(sample, list) and all(isinstance(token, int) and 0 <= token < vocabulary for token in sample)
+
+    batches = {}
+    for place, (path, plan) in enumerate(zip(paths, plans, strict=True)):
+        samples = json_or_none(path)
+        if isinstance(samples, list) and len(samples) == len(plan.openers) and all(map(is_sample, samples)):
+            batches[place] = samples
+        elif path.exists():
+            say(f"{path} is damaged, so its replay is sampled again.")
+    return batches
+
+
+@on_first_rank
+def _write_cache(path: Path, samples: list[list[int]]) -> None:
+    try:
+        write_json(path, samples, indent=None)
+    except (OSError, UserError) as error:  # read-only, or another run is writing the same batch
+        say(f"This replay is not cached: {first_line(error)}")
 
 
 def _interleaved(shares: list[list[list[int]]]) -> list[list[int]]:

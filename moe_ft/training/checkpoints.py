@@ -1,99 +1,94 @@
-"""Checkpoints that appear whole or not at all, on one rank or many, also when the process is told to stop."""
+"""Checkpoints that appear whole or not at all, on one rank or many."""
 
-import signal
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import torch
-from transformers import TrainerCallback
+from transformers import Trainer, TrainerState
+from transformers.trainer import SCHEDULER_NAME, TRAINER_STATE_NAME
 from transformers.trainer_callback import ExportableState
-from transformers.trainer_utils import sort_checkpoints
 
-from moe_ft.files import publish_staged, remove, staging_path
+from moe_ft.callbacks.base import MoECallback
+from moe_ft.files import files_under, remove, staging_path
 from moe_ft.model import ranks
+from moe_ft.model.first_rank import on_first_rank
 from moe_ft.progress import say
+from moe_ft.training.file_names import optimizer_file
+from moe_ft.training.output_folder import OutputFolder
+from moe_ft.training.run_folder import RunFolder
 
 
-class Interrupted(KeyboardInterrupt):
-    """Training stopped on a signal, after saving."""
-
-
-class StopOnSignal(TrainerCallback):
-    def __init__(self) -> None:
-        self.requested = self.stopped = False
-
-    @contextmanager
-    def listening(self) -> Iterator[None]:
-        def request(*_: Any) -> None:
-            if not self.requested:
-                say("Finishing this step, then saving a checkpoint.")
-            self.requested = True
-
-        self.requested = self.stopped = False
-        numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-        earlier = {number: signal.signal(number, request) for number in numbers}
-        try:
-            yield
-        finally:
-            for number, handler in earlier.items():
-                signal.signal(number, handler)
-
-    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        requested = self.requested
-        if ranks.world_size() > 1:
-            requested = bool(ranks.summed(torch.tensor(float(requested), device=args.device)))
-        if requested:
-            control.should_save = control.should_training_stop = self.stopped = True
-
-
-def optimizer_file(folder: str | Path, sharded: bool) -> Path:
-    return Path(folder, f"optimizer_{ranks.rank()}.pt" if sharded else "optimizer.pt")
-
-
-def save_checkpoint(trainer: Any) -> Path:
-    args, state = trainer.args, trainer.state
-    target = Path(args.output_dir, f"checkpoint-{state.global_step}")
+def save_checkpoint(trainer: Trainer, output: OutputFolder) -> Path | None:
+    """None if files of the user's have the checkpoint's place."""
+    state, folder = trainer.state, output.work
+    target = folder.path / f"checkpoint-{state.global_step}"
     staged = staging_path(target)
-    if ranks.rank() == 0:
-        for leftover in Path(args.output_dir).glob(".checkpoint-*"):
-            remove(leftover)
-        staged.mkdir(parents=True)
-    ranks.barrier()
-    if state.best_global_step:
-        best = Path(args.output_dir, f"checkpoint-{state.best_global_step}")
-        state.best_model_checkpoint = str(best) if best == target or best.exists() else state.best_model_checkpoint
+    _make_staging_folder(staged)
+    if state.best_global_step == state.global_step:
+        state.best_model_checkpoint = str(target)
     try:
         _write(trainer, staged)
     except BaseException:
         remove(staged)
         raise
     ranks.barrier()
-    if ranks.rank() == 0:
-        publish_staged(target)
-        ordered = sort_checkpoints(args.output_dir, best_model_checkpoint=state.best_model_checkpoint)
-        for old in ordered[: -args.save_total_limit] if args.save_total_limit else ():
-            if old != state.best_model_checkpoint:
-                remove(Path(old).rename(staging_path(Path(old))))
-    ranks.barrier()
-    return target
+    is_saved = _publish(output, staged, target.name)
+    find_best_checkpoint(state, folder)
+    if is_saved and trainer.args.save_total_limit:
+        _rotate(folder, state, trainer.args.save_total_limit)
+    return target if is_saved else None
 
 
-def _write(trainer: Any, folder: Path) -> None:
+def find_best_checkpoint(state: TrainerState, folder: RunFolder) -> None:
+    """The state names it by a path, which is wrong once the run has moved."""
+    if best := on_first_rank(folder.checkpoints)().get(state.best_global_step):
+        state.best_model_checkpoint = str(best)
+    elif state.best_model_checkpoint and Path(state.best_model_checkpoint).parent == folder.path:
+        state.best_model_checkpoint = None
+
+
+@on_first_rank
+def _make_staging_folder(staged: Path) -> None:
+    for leftover in staged.parent.glob(".checkpoint-[0-9]*.partial"):
+        remove(leftover)
+    staged.mkdir(parents=True)
+
+
+@on_first_rank
+def _publish(output: OutputFolder, staged: Path, name: str) -> bool:
+    if obstacle := output.obstacle([f"{name}/{file}" for file in files_under(staged)]):
+        say(f"{name} is not saved: {obstacle} is in the way, and no run recorded it as its own.")
+        remove(staged)
+        return False
+    output.work.files.publish(staged, name)
+    return True
+
+
+@on_first_rank
+def _rotate(folder: RunFolder, state: TrainerState, limit: int) -> None:
+    """The latest and the best always stay. Later ones, which a resume went back from, must not crowd them out."""
+    reached = {step: path for step, path in folder.checkpoints().items() if step <= state.global_step}
+    needed = {state.global_step} | {step for step, path in reached.items() if str(path) == state.best_model_checkpoint}
+    others = [path for step, path in reversed(reached.items()) if step not in needed]
+    for path in others[max(limit - len(needed), 0) :]:
+        folder.files.remove(path.name)
+
+
+def _write(trainer: Trainer, folder: Path) -> None:
     sharded = ranks.is_sharded(trainer.model)
     trainer.model.save_pretrained(folder)
     if not trainer.args.save_only_model:
         if sharded or ranks.rank() == 0:
-            with optimizer_file(folder, sharded).open("wb") as file:  # through Python, so a full disk is an OSError
+            # Through Python, so that a full disk is an OSError.
+            with (folder / optimizer_file(ranks.rank(), sharded)).open("wb") as file:
                 torch.save(trainer.optimizer.state_dict(), file)
         if ranks.rank() == 0:
-            torch.save(trainer.lr_scheduler.state_dict(), folder / "scheduler.pt")
+            torch.save(trainer.lr_scheduler.state_dict(), folder / SCHEDULER_NAME)
         trainer._save_scaler(str(folder))
         trainer._save_rng_state(str(folder))
+    for callback in [*trainer.callback_handler.callbacks, trainer.control]:
+        if isinstance(callback, MoECallback):
+            callback.store_state()  # a run's last checkpoint comes unannounced
+        elif isinstance(callback, ExportableState):
+            trainer.state.stateful_callbacks[type(callback).__name__] = callback.state()
     if ranks.rank() == 0:
-        for callback in [*trainer.callback_handler.callbacks, trainer.control]:
-            if isinstance(callback, ExportableState):
-                trainer.state.stateful_callbacks[type(callback).__name__] = callback.state()
-        trainer.state.save_to_json(str(folder / "trainer_state.json"))
+        trainer.state.save_to_json(str(folder / TRAINER_STATE_NAME))

@@ -17,8 +17,7 @@ from moe_ft.evaluation.metric import load_metric
 from moe_ft.evaluation.quantization import quantization_effect
 from moe_ft.evaluation.tasks import Tasks
 from moe_ft.example import take_tokens
-from moe_ft.files import read_json
-from moe_ft.model import ranks
+from moe_ft.files import read_json, real_path
 from moe_ft.model.anatomy import device_of, dtype_of, has_experts
 from moe_ft.model.checkpoint import Checkpoint
 from moe_ft.model.experts import use_fast_experts
@@ -26,9 +25,11 @@ from moe_ft.model.hardware import default_device
 from moe_ft.model.loading import base_checkpoint, load_model, load_tokenizer, load_trained
 from moe_ft.model.overlay_config import CONFIG_FILE, OverlayConfig, is_overlay
 from moe_ft.model.runner import Runner
-from moe_ft.report.page import write_report
 from moe_ft.training.arguments import encoder_for
+from moe_ft.training.file_names import REPORT_DATA
+from moe_ft.training.inputs import input_paths
 from moe_ft.training.planning import compute_dtype
+from moe_ft.training.report_folder import ReportFolder
 from moe_ft.training.run_folder import RunFolder
 from moe_ft.training.settings import DataSettings, EvalSettings, LoadSettings, require_positive
 
@@ -73,17 +74,14 @@ def peft_base(source: str) -> str | None:
     return (read_json(file).get("base_model_name_or_path") or "") if file.exists() else None
 
 
-def require_no_report(folder: Path, overwrite: bool) -> None:
-    if (folder / "report.html").exists() and not overwrite:
-        raise UserError(f"{folder} already holds a report. Choose another --output_dir, or pass --overwrite.")
-
-
 def evaluate_saved(
     load: LoadSettings, settings: EvalSettings, data: DataSettings, base: str | None, output: Path, overwrite: bool
 ) -> None:
     """Report on a run, a stock PEFT adapter, or a checkpoint with its `base`."""
     require_positive(settings, "eval_tokens", "eval_rows")
-    require_no_report(output, overwrite)
+    completes_run = real_path(output) == real_path(load.model)
+    folder = ReportFolder(output, overwrite, input_paths(settings, data), completes_run)
+    folder.check()
     is_run, run = is_overlay(load.model), RunFolder(load.model)
     base = base if is_run else base or peft_base(load.model)
     if not (is_run or base):
@@ -93,7 +91,7 @@ def evaluate_saved(
         if is_run
         else Checkpoint(str(base), load.revision, load.trust_remote_code)
     )
-    data.template_date = data.template_date or (run.saved_settings() or {}).get("template_date")
+    data.template_date = data.template_date or run.settings().get("template_date")
     encoder = encoder_for(load_tokenizer(checkpoint.folder, trust_remote_code=load.trust_remote_code), data)
     domains = run.domains()
     own = domains.popitem()[1] if domains else {}
@@ -115,19 +113,19 @@ def evaluate_saved(
         tuned = load_model(Checkpoint(load.model, trust_remote_code=load.trust_remote_code), *options)
         dense_base = not has_experts(checkpoint.model)
         report = harness.run(Runner(load_model(checkpoint, *options, experts_on_disk=dense_base)), Runner(tuned))
-    if (run.path / "report.json").exists():
+    if (run.path / REPORT_DATA).exists():
         report |= {
-            key: value for key, value in read_json(run.path / "report.json").items() if key in ("training", "history")
+            key: value for key, value in read_json(run.path / REPORT_DATA).items() if key in ("training", "history")
         }
-    if ranks.rank() == 0:
-        write_report({"model": load.model} | report, output)
+    folder.write({"model": load.model} | report)
 
 
 def inspect_saved(
     load: LoadSettings, data: DataSettings, sources: dict[str, str], tokens: int, output: Path, overwrite: bool
 ) -> None:
     """Report on the routing of a checkpoint or a run."""
-    require_no_report(output, overwrite)
+    folder = ReportFolder(output, overwrite, input_paths(data, also=sources.values()))
+    folder.check()
     is_run = is_overlay(load.model)
     checkpoint = (
         base_checkpoint(load.model) if is_run else Checkpoint(load.model, load.revision, load.trust_remote_code)
@@ -136,4 +134,4 @@ def inspect_saved(
     domains = {name: take_tokens(encoder.load(source).shuffled(), tokens) for name, source in sources.items()}
     model = load_model(checkpoint, compute_dtype(load, default_device()), quantize=load.quantize)
     runner = Runner(load_trained(load.model, model) if is_run else model)
-    write_report({"model": load.model, "inspection": inspect_routing(runner, domains)}, output)
+    folder.write({"model": load.model, "inspection": inspect_routing(runner, domains)})

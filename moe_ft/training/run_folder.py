@@ -1,108 +1,85 @@
-"""The files of a run: its settings, what a resume must match, and its private samples."""
+"""The files of a run: its settings, its notes, its checkpoints and its private samples."""
 
-import json
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from moe_ft.data.examples import Examples
-from moe_ft.errors import UserError
+from moe_ft.errors import UserError, first_line
 from moe_ft.example import Example, take_tokens
-from moe_ft.files import read_json, remove, require_unused, write_json, write_text
-from moe_ft.model import ranks
-from moe_ft.training.arguments import MoETrainingArguments
-from moe_ft.training.settings import EvalSettings, RunSettings
+from moe_ft.files import STATE_FOLDER, read_json, write_json, write_text
+from moe_ft.model.first_rank import on_first_rank
+from moe_ft.model.overlay_config import CONFIG_FILE
+from moe_ft.model.overlay_model import OverlayModel
+from moe_ft.ownership import OwnFiles
+from moe_ft.training.file_names import DOMAINS_FILE, NOTES_FILE, SETTINGS_FILE, checkpoint_step, overlay_files
+from moe_ft.training.unrecorded_files import unrecorded_files
 
 _DOMAIN_SAMPLE_TOKENS = 16_384
-_UNSAVED = ("resume_from_checkpoint", "overwrite", "hub_token", "local_rank")
-# These change what is written or shown, not what is learned. Data is compared by content instead of by path.
-_FREE_ON_RESUME = (
-    *(
-        "output_dir",
-        "data",
-        "report",
-        "run_name",
-        "disable_tqdm",
-        "log",
-        "save_",
-        "hub_",
-        "push_to_hub",
-        "ddp_",
-        "eval_",
-    ),
-    *("do_", "token_budget", "activation_checkpointing", "gradient_checkpointing", *EvalSettings.__annotations__),
-)
-_RUN_FILES = (
-    "run.yaml",
-    "report.*",
-    "adapter_*",
-    "metrics.jsonl",
-    "checkpoint-*",
-    "private",
-    "warm_up",
-    "within_budget",
-    "base",
-)
-
-
-def _plain(settings: RunSettings, args: MoETrainingArguments) -> dict[str, Any]:
-    values = asdict(settings) | args.to_dict()
-    return json.loads(json.dumps({key: value for key, value in values.items() if key not in _UNSAVED}, default=str))
 
 
 class RunFolder:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
-        self.private = self.path / "private"
+        # A run that is to replace this one works in the first of these, and passes through the others once saved.
+        self.replacement, self.saved_replacement, self.arriving = (
+            self.path / STATE_FOLDER / stage for stage in ("replacement", "saved", "arriving")
+        )
 
-    def saved_settings(self) -> dict[str, Any] | None:
-        file = self.path / "run.yaml"
-        return yaml.safe_load(file.read_text(encoding="utf-8")) if file.exists() else None
+    @property
+    def files(self) -> OwnFiles:
+        return OwnFiles(self.path, unrecorded_files(self.path))
 
-    def require_free(self, overwrite: bool) -> None:
-        if not (overwrite and self.saved_settings()):
-            require_unused(
-                self.path, "Choose another --output_dir, or pass --resume_from_checkpoint true or --overwrite true."
-            )
+    def checkpoints(self) -> dict[int, Path]:
+        """The run's own, by rising step."""
+        steps = {checkpoint_step(Path(name).parts[0]) for name in self.files.names()}
+        return {step: self.path / f"checkpoint-{step}" for step in sorted(step for step in steps if step is not None)}
 
-    def start(
-        self, settings: RunSettings, args: MoETrainingArguments, identity: dict[str, Any], resuming: bool
-    ) -> None:
-        """Record a new run, or check that a resumed one has the same settings, data and processes."""
-        current, saved = _plain(settings, args), self.saved_settings()
-        if resuming and saved:
-            self.require_same(settings, args, identity)
-        ranks.barrier()
-        if ranks.rank() == 0:
-            for pattern in _RUN_FILES if saved and not resuming else ():
-                for leftover in self.path.glob(pattern):
-                    remove(leftover)
-            write_text(self.path / "run.yaml", yaml.safe_dump(current, sort_keys=False, allow_unicode=True))
-            self.private.mkdir(mode=0o700, exist_ok=True)
-        self.note(identity=identity)
+    def holds_a_run(self) -> bool:
+        return bool(self.files.names() & {SETTINGS_FILE, CONFIG_FILE} or self.checkpoints())
 
-    def require_same(self, settings: RunSettings, args: MoETrainingArguments, identity: dict[str, Any]) -> None:
-        current, saved = _plain(settings, args), self.saved_settings() or {}
-        differences = [
-            f"--{key} was {saved[key]} and is now {value}"
-            for key, value in current.items()
-            if key in saved and saved[key] != value and (key == "data_seed" or not key.startswith(_FREE_ON_RESUME))
-        ]
-        earlier = self.notes().get("identity", identity)
-        differences += [f"the {key} changed" for key, value in identity.items() if earlier.get(key) != value]
-        if differences:
-            raise UserError(f"Cannot resume {self.path}: {'; '.join(differences)}.")
+    def settings(self) -> dict[str, Any]:
+        file = self.path / SETTINGS_FILE
+        try:
+            settings = yaml.safe_load(file.read_text(encoding="utf-8")) if file.exists() else {}
+        except (UnicodeDecodeError, yaml.YAMLError) as error:
+            raise UserError(f"Cannot read {file}: {first_line(error)}") from error
+        return settings if isinstance(settings, dict) else {}
+
+    def saved_settings(self) -> dict[str, Any]:
+        """Those of the run that a resume goes on with, which may be one that is replacing this one."""
+        folders = self.replacement, self.saved_replacement, self.arriving, self.path
+        return next(filter(None, (RunFolder(folder).settings() for folder in folders)), {})
+
+    @on_first_rank
+    def claim(self, *names: str) -> None:
+        """Call this before writing a file, or a later run will take it for the user's."""
+        self.files.claim(names)
+
+    @on_first_rank
+    def save_settings(self, values: dict[str, Any]) -> None:
+        self.claim(SETTINGS_FILE)
+        write_text(self.path / SETTINGS_FILE, yaml.safe_dump(values, sort_keys=False, allow_unicode=True))
+
+    def save_overlay(self, model: OverlayModel, subfolder: str = "") -> None:
+        self.claim(*overlay_files(subfolder))
+        model.save_pretrained(self.path / subfolder)
 
     def notes(self) -> dict[str, Any]:
-        file = self.private / "notes.json"
+        file = self.path / NOTES_FILE
         return read_json(file) if file.exists() else {}
 
+    @on_first_rank
     def note(self, **values: Any) -> None:
-        if ranks.rank() == 0:
-            write_json(self.private / "notes.json", self.notes() | values)
-        ranks.barrier()
+        self._write_private(NOTES_FILE, self.notes() | values, indent=1)
+
+    @on_first_rank
+    def _write_private(self, name: str, value: dict[str, Any], indent: int | None) -> None:
+        self.claim(name)
+        (self.path / name).parent.mkdir(mode=0o700, exist_ok=True)
+        write_json(self.path / name, value, indent)
+        (self.path / name).chmod(0o600)  # the folder may be the user's, and open to others
 
     def keep_domains(self, domains: dict[str, dict[str, Examples]]) -> None:
         """Token ids from each domain's `train` and `test` parts, for later runs to replay and to measure."""
@@ -113,11 +90,10 @@ class RunFolder:
             }
             for name, parts in domains.items()
         }
-        if ranks.rank() == 0:
-            write_json(self.private / "domains.json", kept, indent=None)
+        self._write_private(DOMAINS_FILE, kept, indent=None)
 
     def domains(self) -> dict[str, dict[str, Examples]]:
-        file = self.private / "domains.json"
+        file = self.path / DOMAINS_FILE
         kept = read_json(file) if file.exists() else {}
         return {
             name: {part: Examples.store(map(Example.from_row, rows)) for part, rows in parts.items()}

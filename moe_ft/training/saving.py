@@ -1,26 +1,59 @@
 """The part of a trainer that owns its output: checkpoints, resuming and the Hub."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import Trainer
-from transformers.trainer_utils import get_last_checkpoint
+from torch.optim.lr_scheduler import LambdaLR
+from transformers import Trainer, TrainerCallback
+from transformers.trainer import SCHEDULER_NAME
+from transformers.trainer_utils import TrainOutput
 
+from moe_ft.callbacks.base import METRICS_FILE
 from moe_ft.errors import UserError
-from moe_ft.files import remove
+from moe_ft.files import PathLike, files_under, move, real_path, remove, staging_path
 from moe_ft.model import ranks
+from moe_ft.model.first_rank import on_first_rank
 from moe_ft.model.overlay_config import is_overlay
+from moe_ft.model.overlay_model import OverlayModel
 from moe_ft.progress import say
 from moe_ft.publish import hub
-from moe_ft.training.checkpoints import Interrupted, StopOnSignal, optimizer_file, save_checkpoint
+from moe_ft.training.arguments import MoETrainingArguments
+from moe_ft.training.checkpoints import find_best_checkpoint, save_checkpoint
+from moe_ft.training.file_names import optimizer_file, overlay_files
+from moe_ft.training.folder_lock import locked
+from moe_ft.training.inputs import input_paths
+from moe_ft.training.output_folder import OutputFolder
+from moe_ft.training.run_folder import RunFolder
+from moe_ft.training.save_triggers import Interrupted, SaveTriggers
+
+_STOPPED_EARLY = "moe_ft.stopped_early"  # a key in a checkpoint's trainer state
+
+
+def hub_destination(args: MoETrainingArguments) -> hub.Destination:
+    name = args.hub_model_id or Path(args.output_dir).absolute().name
+    return hub.Destination(name, args.hub_revision, args.hub_private_repo is not False, args.hub_token)
 
 
 class SavingTrainer(Trainer):
-    def __init__(self, model: Any, args: Any, callbacks: list[Any], **options: Any) -> None:
-        self._stop = StopOnSignal()
+    """`sources` are what the data was read from, so that overwriting does not remove it."""
+
+    control: Any
+
+    def __init__(
+        self,
+        model: OverlayModel,
+        args: MoETrainingArguments,
+        callbacks: list[TrainerCallback],
+        sources: tuple[object, ...] = (),
+        **options: Any,
+    ) -> None:
+        self._stop, self._sources = SaveTriggers(), sources
+        self._output: OutputFolder | None = None  # while training
+        self.stopped_early = False  # a callback ended training before its last step
         # Trainer refuses to checkpoint a sharded model's optimiser, which `save_checkpoint` can.
         with _set(args, save_only_model=True):
             super().__init__(model=model, args=args, callbacks=[self._stop, *callbacks], **options)
@@ -28,63 +61,128 @@ class SavingTrainer(Trainer):
     def _prepare(self, checkpoint: str | None) -> None:
         """Called before the first step, with the checkpoint that the run goes on from."""
 
-    def train(self, resume_from_checkpoint: str | bool | None = None, **options: Any) -> Any:
+    def train(self, resume_from_checkpoint: PathLike | bool | None = None, **options: Any) -> TrainOutput:
         args = self.args
-        checkpoint = resume_from_checkpoint if resume_from_checkpoint is not None else args.resume_from_checkpoint
-        resuming = str(checkpoint).lower() not in ("none", "false")
-        if str(checkpoint).lower() == "true":
-            checkpoint = get_last_checkpoint(args.output_dir)  # with none yet, the run starts over
-        if not resuming:
-            self._claim_output_dir()
-        self._prepare(str(checkpoint) if resuming and checkpoint else None)
-        with self._stop.listening():
-            result = super().train(checkpoint if resuming else None, **options)
+        resume = args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
+        inputs = input_paths(args, also=[self.model.overlay.config.base_model, *self._sources])
+        output = OutputFolder(args, resume, inputs, [METRICS_FILE, *(overlay_files() if args.overwrite else ())])
+        with output.claimed():
+            checkpoint = output.checkpoint_to_resume(ranks.is_sharded(self.model))
+            if output.source and not checkpoint and not output.is_replacing and is_overlay(output.work.path):
+                raise UserError(
+                    f"{args.output_dir} holds an overlay but no checkpoint to resume. Load it with "
+                    "MoEAdapter.from_pretrained, or set overwrite and train without resuming."
+                )
+            result = self.train_in(output, checkpoint, **options)
+            if output.is_replacing:
+                output.work.save_overlay(self.model)
+                output.replace_earlier_run()
+                find_best_checkpoint(self.state, output.home)
+        return result
+
+    def train_in(self, output: OutputFolder, checkpoint: Path | None, **options: Any) -> TrainOutput:
+        """Train in a folder that the caller has claimed."""
+        start = str(checkpoint) if checkpoint else None
+        with _set(self, _output=output), _set(self.args, output_dir=str(output.work.path)):
+            self._prepare(start)
+            output.work.claim(METRICS_FILE)
+            with self._stop.listening():
+                result = super().train(start, **options)
         if self._stop.stopped:
             raise Interrupted(f"Stopped after step {self.state.global_step}. Go on with --resume_from_checkpoint true.")
         return result
 
-    def _claim_output_dir(self) -> None:
-        folder = Path(self.args.output_dir)
-        checkpoints = list(folder.glob("checkpoint-*"))
-        taken = ranks.from_all(bool(checkpoints) or is_overlay(folder))[0]
-        if taken and not self.args.overwrite:
-            raise UserError(f"{folder} holds an earlier run. Choose another folder, resume it, or set overwrite.")
-        for checkpoint in checkpoints if ranks.rank() == 0 else ():
-            remove(checkpoint)
+    def _init_training_state(self, max_steps: int, steps_per_epoch: int, epochs: int, *rest: Any) -> tuple[int, int]:
+        """Returns the epochs and the batches to skip."""
+        assert self._output
+        skipped = super()._init_training_state(max_steps, steps_per_epoch, epochs, *rest)
+        state = self.state
+        state.compute_steps(self.args, max_steps)  # or a resume would keep the checkpoint's intervals
+        find_best_checkpoint(state, self._output.work)
+        self.stopped_early = state.stateful_callbacks.get(_STOPPED_EARLY, False)
+        self._is_cut_short = False
+        self._last_saved = state.global_step, self.stopped_early
+        if state.global_step and (self.stopped_early or state.global_step >= max_steps):
+            say(f"This run ended at step {state.global_step}, so it trains no further.")
+            return epochs, 0
+        return skipped
 
-    def _save_checkpoint(self, model: Any, trial: Any) -> None:
-        folder = save_checkpoint(self)
-        if self.args.push_to_hub and self.args.hub_strategy != "end" and ranks.rank() == 0:
+    def _maybe_log_save_evaluate(self, *arguments: Any, **options: Any) -> None:
+        super()._maybe_log_save_evaluate(*arguments, **options)
+        # Only now, so that a signal is never mistaken for the run's own decision to stop.
+        if self._stop.stopped and not self.control.should_training_stop:
+            self._is_cut_short = self.control.should_training_stop = True
+
+    def _note_early_stop(self) -> None:
+        if self.control.should_training_stop and not self._is_cut_short:
+            self.stopped_early = self.state.global_step < self.state.max_steps
+        self.state.stateful_callbacks[_STOPPED_EARLY] = self.stopped_early
+
+    def _finalize_training(self, *arguments: Any) -> TrainOutput:
+        self._note_early_stop()
+        wants_checkpoint = self.args.save_strategy != "no" or self._stop.stopped
+        if wants_checkpoint and self._last_saved != (self.state.global_step, self.stopped_early):
+            self._save_checkpoint(self.model, None)
+        with _set(self.args, save_total_limit=None):  # at a limit of 1, Trainer deletes whatever is named checkpoint-*
+            return super()._finalize_training(*arguments)
+
+    def _save_checkpoint(self, model: torch.nn.Module, trial: object) -> None:
+        assert self._output
+        self._note_early_stop()
+        folder = save_checkpoint(self, self._output)
+        self._last_saved = self.state.global_step, self.stopped_early
+        if folder and self.args.push_to_hub and self.args.hub_strategy != "end" and ranks.rank() == 0:
             try:
-                self._push(folder, "overlay")
+                hub.push(folder, self._destination(), "overlay")
             except UserError as error:
                 say(f"Training goes on. {error}")
 
     def _load_optimizer_and_scheduler(self, checkpoint: str) -> None:
-        path = optimizer_file(checkpoint, ranks.is_sharded(self.model))
-        if not path.exists():
-            raise UserError(f"{checkpoint} has no {path.name}, so it cannot be resumed with these processes.")
+        path = Path(checkpoint, optimizer_file(ranks.rank(), ranks.is_sharded(self.model)))
         self.optimizer.load_state_dict(torch.load(path, map_location="cpu", weights_only=True))
-        self.lr_scheduler.load_state_dict(torch.load(Path(checkpoint, "scheduler.pt"), weights_only=True))
+        schedule = self.lr_scheduler
+        schedule.load_state_dict(torch.load(Path(checkpoint, SCHEDULER_NAME), weights_only=True))
+        if isinstance(schedule, LambdaLR):
+            # The saved rate is the shorter schedule's, often 0, when the run is resumed with more steps.
+            factors = [factor_at(schedule.last_epoch) for factor_at in schedule.lr_lambdas]
+            schedule._last_lr = [peak * factor for peak, factor in zip(schedule.base_lrs, factors, strict=True)]
+            for group, rate in zip(self.optimizer.param_groups, schedule.get_last_lr(), strict=True):
+                group["lr"] = rate
 
-    def init_hf_repo(self, token: str | None = None) -> None:
-        self.hub_model_id = hub.check_access(
-            self.args.hub_model_id or Path(self.args.output_dir).name, self.args.hub_token
-        )
+    def _save(self, output_dir: str | None = None, state_dict: dict[str, torch.Tensor] | None = None) -> None:
+        """Behind `save_model`. What it adds to the run is recorded, or its tokenizer would outlive the run."""
+        target = Path(output_dir or self.args.output_dir)
+        if real_path(target) != real_path(self.args.output_dir) or not self.args.should_save:
+            return super()._save(output_dir, state_dict)
+        staged = staging_path(target / "model")
+        try:
+            super()._save(str(staged), state_dict)
+            files = RunFolder(target).files
+            files.add([name for name in files_under(staged) if not files.obstacle([name])])
+            move(staged, target)
+        finally:
+            remove(staged)
 
-    def _push(self, folder: str | Path, kind: str) -> str:
-        return hub.push(folder, self.hub_model_id, kind, self.args.hub_private_repo is not False, self.args.hub_token)
+    def init_hf_repo(self, *_: object, **__: object) -> None:
+        self.hub_model_id: str | None = on_first_rank(hub.check_access)(hub_destination(self.args)).repo_id
 
-    def push_to_hub(self, *_: Any, **__: Any) -> str | None:
+    def _destination(self) -> hub.Destination:
+        destination = hub_destination(self.args)
+        return replace(destination, repo_id=self.hub_model_id or destination.repo_id)
+
+    def push_to_hub(
+        self, *_: object, revision: str | None = None, token: str | None = None, **__: object
+    ) -> str | None:
         """Publish the result in `hub_format`. Only model files and the card are uploaded."""
-        if self.hub_model_id is None:
-            self.init_hf_repo()
-        self.model.save_pretrained(self.args.output_dir)
-        return self._push(self.args.output_dir, self.args.hub_format) if ranks.rank() == 0 else None
+        usual, folder = self._destination(), RunFolder(self.args.output_dir)
+        destination = replace(usual, revision=revision or usual.revision, token=token or usual.token)
+        with nullcontext() if self._output else locked(folder.path):
+            folder.save_overlay(self.model)
+        return hub.push(folder.path, destination, self.args.hub_format) if ranks.rank() == 0 else None
 
 
 @contextmanager
-def _set(target: Any, **values: Any) -> Iterator[None]:
+def _set(target: object, **values: object) -> Iterator[None]:
     earlier = {name: getattr(target, name) for name in values}
     vars(target).update(values)
     try:
