@@ -23,7 +23,6 @@ from moe_ft.model.anatomy import find_layers
 from moe_ft.model.loading import load_tokenizer
 from moe_ft.model.runner import Runner
 from moe_ft.routing.usage import measure_usage
-from moe_ft.training.batches import GlobalBatches
 from moe_ft.training.configure import configure
 from moe_ft.training.settings import RunSettings
 
@@ -154,7 +153,7 @@ def work(options: argparse.Namespace, case: str, contender: str, folder: str) ->
     trainer.add_callback(clock)
     loss = trainer.train().training_loss
     # The first step pays for fresh memory and compilation. With rows reordered, it counts as an average one.
-    first = [examples[place] for place in next(iter(GlobalBatches(len(examples), batch, None)))]
+    first = examples[:batch]
     total = sum(map(len, examples))
     timed = total * (1 - 1 / options.steps) if contender == "trl-grouped" else total - sum(map(len, first))
     speed, memory = timed / (clock.times[-1] - clock.times[0]), hardware.peak_memory(device)

@@ -107,6 +107,7 @@ def _schedule_rules(args: MoETrainingArguments) -> list[Idle]:
             "without --logging_strategy steps",
         ),
         Idle("save_steps", args.save_strategy != "steps", "without --save_strategy steps"),
+        Idle("save_minutes", args.save_strategy == "no", "with --save_strategy no"),
         Idle("eval_steps", args.eval_strategy != "steps", "without --eval_strategy steps"),
         Idle(
             "eval_delay load_best_model_at_end metric_for_best_model greater_is_better",
@@ -167,6 +168,7 @@ def _replaced_rules(args: MoETrainingArguments) -> list[Idle]:
             "here: evaluation in training keeps only the loss; --metrics scores answers in the report",
         ),
         Idle("optim_target_modules", True, "here: --method and --layers choose what trains"),
+        Idle("save_on_each_node", True, "here: --output_dir must be on a file system that all ranks see"),
         Idle("liger_kernel_config", True, "here: moe_ft does not use Liger"),
         Idle("fsdp_config", True, "here: moe_ft shards with --fsdp_size and --ep_size"),
         Idle("debug", "tpu_metrics_debug" in args.debug, "as tpu_metrics_debug"),

@@ -38,6 +38,7 @@ from moe_ft.training.settings import RunSettings
         ("--task_limit 9", "", "--tasks"),
         ("--revision main", "", "Hub id"),
         ("--hub_format peft", "", "--push_to_hub"),
+        ("--save_minutes 5", "--save_strategy no", "--save_strategy no"),
         ("--balance_weight 1", "", "--balance"),
         ("--router_z_loss 1", "--method lora", "--router train"),
         ("--router_noise_until 9", "", "--router_noise"),

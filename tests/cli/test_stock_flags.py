@@ -86,6 +86,7 @@ REFUSED = [
     "--parallelism_config tp",
     "--project mine",
     "--report_to nowhere",
+    "--save_on_each_node",
     "--save_steps 2 --save_strategy epoch",
     "--save_strategy best",
     "--seed -1",
@@ -140,7 +141,7 @@ skip_memory_metrics"""
 LEFT_TO_TRAINER = """disable_tqdm full_determinism ignore_data_skip log_level log_level_replica log_on_each_node
 logging_nan_inf_filter restore_callback_states_from_checkpoint use_cpu"""
 # Tested with the run folder and the Hub.
-OUTPUT = """output_dir resume_from_checkpoint save_on_each_node save_only_model save_total_limit push_to_hub hub_token
+OUTPUT = """output_dir resume_from_checkpoint save_only_model save_total_limit push_to_hub hub_token
 hub_private_repo hub_always_push"""
 
 
