@@ -16,8 +16,24 @@ class LocalHub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repos, self.private, self.parts, self.commits = {}, {}, {}, 0
+        self.branches = {}  # files by repository and branch; `repos` holds those of main
+        self.tags = {}  # names by repository
+        self.snapshots = {}  # by repository and commit
         self.failures = []  # statuses with which the next commits are answered
         self.received = bytearray()  # every request body, with inline files decoded
+
+    def files(self, name, revision):
+        """None if there is no such revision."""
+        if revision == "main":
+            return self.repos[name]
+        return self.snapshots.get((name, revision), self.branches.get(name, {}).get(revision))
+
+    def pin(self, name, revision):
+        """The commit that a revision stands at, under which the client then asks for its files."""
+        commit = hashlib.sha1(f"{name} {revision} {self.commits}".encode()).hexdigest()
+        commit = revision if (name, revision) in self.snapshots else commit
+        self.snapshots[name, commit] = dict(self.files(name, revision))
+        return commit
 
     def commit_hash(self):
         return f"{self.commits:040x}"
@@ -45,7 +61,7 @@ class _Handler(BaseHTTPRequestHandler):
         return body
 
     def do_GET(self):
-        self.body, path = self.read_body(), unquote(urlsplit(self.path).path)
+        self.body, path = self.read_body(), urlsplit(self.path).path
         self.server.received += self.body
         if not path.startswith("/storage") and self.headers.get("Authorization") != f"Bearer {TOKEN}":
             return self.reply({"error": "Invalid credentials"}, 401)
@@ -55,17 +71,28 @@ class _Handler(BaseHTTPRequestHandler):
             ),
             "/api/validate-yaml": lambda: self.reply({}),
             "/api/repos/create": self.create,
-            r"/api/models/(\w+/\w+)/preupload/.*": self.preupload,
-            r"/api/models/(\w+/\w+)/commit/.*": self.commit,
-            r"/api/models/(\w+/\w+)/tree/(?:[^/]+)": self.tree,
-            r"/api/models/(\w+/\w+)(?:/revision/.*)?": self.info,
             r"/\w+/\w+\.git/info/lfs/objects/batch": self.batch,
             r"/storage/(\w+)/(\w+)": self.store,
-            r"/(\w+/\w+)/resolve/\w+/(.*)": self.download,
         }
-        for pattern, answer in routes.items():
+        repository_routes = {
+            r"/api/models/(\w+/\w+)/branch/([^/]+)": self.branch,
+            r"/api/models/(\w+/\w+)/refs": self.refs,
+        }
+        revision_routes = {
+            r"/api/models/(\w+/\w+)/preupload/([^/]+)": self.preupload,
+            r"/api/models/(\w+/\w+)/commit/([^/]+)": self.commit,
+            r"/api/models/(\w+/\w+)/tree/([^/]+)": self.tree,
+            r"/api/models/(\w+/\w+)(?:/revision/([^/]+))?": self.info,
+            r"/(\w+/\w+)/resolve/([^/]+)/(.*)": self.download,
+        }
+        for pattern, answer in (routes | repository_routes | revision_routes).items():
             if match := re.fullmatch(pattern, path):
-                return answer(*match.groups())
+                parts = [unquote(part) for part in match.groups("main")]
+                if pattern not in routes and parts[0] not in self.server.repos:
+                    return self.reply({"error": "Repository not found"}, 404, X_Error_Code="RepoNotFound")
+                if pattern in revision_routes and self.server.files(*parts[:2]) is None:
+                    return self.reply({"error": "Invalid rev id"}, 404, X_Error_Code="RevisionNotFound")
+                return answer(*parts)
         self.reply({"error": "Not found"}, 404, X_Error_Code="EntryNotFound")
 
     do_POST = do_PUT = do_HEAD = do_GET
@@ -73,11 +100,29 @@ class _Handler(BaseHTTPRequestHandler):
     def create(self):
         request = json.loads(self.body)
         name = f"{request['organization']}/{request['name']}"
-        self.server.repos.setdefault(name, {})
-        self.server.private.setdefault(name, request.get("private") or request.get("visibility") == "private")
+        if name in self.server.repos:
+            return self.reply({"error": "You already created this model repo", "url": f"{self.server.url}/{name}"}, 409)
+        self.server.repos[name] = {}
+        self.server.private[name] = request.get("visibility") == "private"
         self.reply({"url": f"{self.server.url}/{name}"})
 
-    def preupload(self, _):
+    def branch(self, name, branch):
+        if self.server.files(name, branch) is not None:
+            return self.reply({"error": "Reference already exists"}, 409)
+        start = json.loads(self.body).get("startingPoint", "main")
+        self.server.branches.setdefault(name, {})[branch] = dict(self.server.files(name, start))
+        self.reply({})
+
+    def refs(self, name):
+        def listed(kind, names):
+            return [
+                {"name": ref, "ref": f"refs/{kind}/{ref}", "targetCommit": self.server.commit_hash()} for ref in names
+            ]
+
+        branches, tags = ["main", *self.server.branches.get(name, ())], self.server.tags.get(name, ())
+        self.reply({"branches": listed("heads", branches), "tags": listed("tags", tags), "converts": []})
+
+    def preupload(self, *_):
         files = json.loads(self.body)["files"]
         modes = [
             {"path": f["path"], "shouldIgnore": False, "uploadMode": "lfs" if f["size"] > _LARGE else "regular"}
@@ -100,10 +145,10 @@ class _Handler(BaseHTTPRequestHandler):
             self.server.parts.setdefault(oid, {})[int(part)] = self.body
         self.reply({}, ETag=part)
 
-    def commit(self, name):
+    def commit(self, name, revision):
         if self.server.failures:
             return self.reply({"error": "Try again"}, self.server.failures.pop(0), Retry_After=0)
-        files = self.server.repos[name]
+        files = self.server.files(name, revision)
         for line in map(json.loads, self.body.splitlines()):
             kind, value = line["key"], line["value"]
             if kind == "file":
@@ -118,8 +163,8 @@ class _Handler(BaseHTTPRequestHandler):
         commit = self.server.commit_hash()
         self.reply({"commitOid": commit, "commitUrl": f"{self.server.url}/{name}/commit/{commit}"})
 
-    def tree(self, name):
-        files = self.server.repos[name].items()
+    def tree(self, name, revision):
+        files = self.server.files(name, revision).items()
         self.reply(
             [
                 {"type": "file", "path": path, "size": len(data), "oid": hashlib.sha1(data).hexdigest()}
@@ -127,17 +172,18 @@ class _Handler(BaseHTTPRequestHandler):
             ]
         )
 
-    def info(self, name):
+    def info(self, name, revision):
         self.reply(
             {
                 "id": name,
-                "sha": self.server.commit_hash(),
-                "siblings": [{"rfilename": p} for p in self.server.repos[name]],
+                "private": self.server.private.get(name, False),
+                "sha": self.server.pin(name, revision),
+                "siblings": [{"rfilename": path} for path in self.server.files(name, revision)],
             }
         )
 
-    def download(self, name, path):
-        data, commit = self.server.repos.get(name, {}).get(path), self.server.commit_hash()
+    def download(self, name, revision, path):
+        data, commit = self.server.files(name, revision).get(path), self.server.pin(name, revision)
         if data is None:
             return self.reply({"error": "Not found"}, 404, X_Error_Code="EntryNotFound", X_Repo_Commit=commit)
         self.reply(data, ETag=hashlib.sha1(data).hexdigest(), X_Repo_Commit=commit)

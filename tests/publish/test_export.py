@@ -1,4 +1,6 @@
 import json
+import os
+import shutil
 
 import pytest
 import torch
@@ -11,6 +13,7 @@ from moe_ft import MoEAdapter, UserError
 from moe_ft.model import writer
 from moe_ft.publish import export as exporting
 from moe_ft.publish.export import export
+from tests.conftest import cli
 from tests.tiny import logits, perturb, save_tiny
 
 # One MoE layer's tensors as the published checkpoints name them, which is how vLLM and llama.cpp look them up.
@@ -97,3 +100,40 @@ def test_peft_never_gets_half_an_overlay(base, finished_run, tmp_path):
         export(finished_run, tmp_path / "peft", "peft")
     with pytest.raises((KeyError, ValueError), match="MOE_FT_OVERLAY"):
         PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), finished_run)
+
+
+@pytest.mark.parametrize("target_exists", [True, False])
+def test_export_through_a_link(target_exists, finished_run, tmp_path):
+    if target_exists:
+        (tmp_path / "disk").mkdir()
+    (tmp_path / "link").symlink_to("disk")
+    assert cli("export", finished_run, "--to", tmp_path / "link") == 0
+    assert (tmp_path / "link").is_symlink() and sorted(os.listdir(tmp_path)) == ["disk", "link"]
+    AutoModelForCausalLM.from_pretrained(tmp_path / "disk")
+
+
+def test_export_to_the_current_folder(finished_run, tmp_path, monkeypatch, refused):
+    monkeypatch.chdir(tmp_path)
+    assert cli("export", finished_run, "--to .") == 0
+    assert "config.json" in os.listdir() and not [name for name in os.listdir() if name.startswith(".")]
+    assert "not empty" in refused("export", finished_run, "--to .")
+
+
+def test_targets_that_cannot_be_written_are_named(finished_run, tmp_path, refused):
+    (tmp_path / "loop").symlink_to("loop")
+    assert "not a folder" in refused("export", finished_run, "--to", tmp_path / "loop")
+    (tmp_path / "mine").mkdir(), (tmp_path / "mine/download.partial").touch()
+    assert "not empty" in refused("export", finished_run, "--to", tmp_path / "mine")
+    assert "not a plain file" in refused("compare", finished_run, "--to", tmp_path / "mine")
+    assert os.listdir(tmp_path / "mine") == ["download.partial"]
+
+
+def test_named_templates_are_exported_unless_the_run_has_its_own(base, tmp_path):
+    model, named = shutil.copytree(base, tmp_path / "base"), "additional_chat_templates/tool_use.jinja"
+    (model / named).parent.mkdir(), (model / named).write_text("tools")
+    trained(model, tmp_path / "run", MoEAdapter.add_lora)
+    export(tmp_path / "run", tmp_path / "first")
+    assert (tmp_path / "first" / named).read_text() == "tools"
+    (tmp_path / "run/chat_template.jinja").write_text("trained")
+    export(tmp_path / "run", tmp_path / "second")
+    assert [file.read_text() for file in (tmp_path / "second").rglob("*.jinja")] == ["trained"]

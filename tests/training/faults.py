@@ -3,11 +3,13 @@
 import os
 import resource
 import signal
+import time
+from pathlib import Path
 
 import torch
 
 from moe_ft.model import ranks
-from moe_ft.training import checkpoints
+from moe_ft.training import checkpoints, replacing, save_triggers
 from moe_ft.training.trainer import MoETrainer
 
 
@@ -36,6 +38,48 @@ def kill_while_saving(step):
             os.kill(os.getpid(), signal.SIGKILL)
 
     checkpoints._write = write
+
+
+def kill_after_removing(count):
+    """While the earlier run's files are removed."""
+    original, removed = Path.unlink, []
+
+    def unlink(path, missing_ok=False):
+        original(path, missing_ok)
+        if not missing_ok and ".moe_ft" not in path.parts:
+            removed.append(path)
+            if len(removed) == count:
+                os.kill(os.getpid(), signal.SIGKILL)
+
+    Path.unlink = unlink
+
+
+def kill_while_moving_in():
+    def move(source, target):
+        (source / "run.yaml").rename(target / "run.yaml")
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    replacing.move = move
+
+
+def hang_at(step, sign):
+    def hang(_):
+        sign.touch()
+        time.sleep(120)
+
+    _before_step(step, hang)
+
+
+def run_the_last_ranks_clock(minutes_a_step):
+    now = [0.0]
+    save_triggers.monotonic = lambda: now[0]
+    original = MoETrainer.training_step
+
+    def training_step(*arguments):
+        now[0] += 60 * minutes_a_step * (ranks.rank() == ranks.world_size() - 1)
+        return original(*arguments)
+
+    MoETrainer.training_step = training_step
 
 
 def fill_the_disk():

@@ -2,7 +2,6 @@ import json
 import shutil
 import signal
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
@@ -16,15 +15,10 @@ from tests.conftest import cli, overlay, train_flags
 from tests.tiny import chat_rows, logits, save_tiny, write_rows
 from tests.training import faults
 from tests.training.processes import run
+from tests.training.runs import RESUME, SAVED, assert_identical
 
 FLAGS = "--max_steps 8 --save_steps 2 --report false --learning_rate 1e-2"
-RESUME = "--resume_from_checkpoint true"
-SAVED = Path(__file__).with_name("saved_run")
 kill_at = partial(partial, faults.signal_at, signal.SIGKILL)
-
-
-def assert_identical(first, second):
-    assert_close(overlay(first), overlay(second), atol=0, rtol=0)
 
 
 @pytest.mark.parametrize(
