@@ -131,7 +131,10 @@ class MoEAdapter:
     def _encoder(self, tokenizer: Any) -> Encoder:
         if isinstance(tokenizer, Encoder):
             return tokenizer
-        return Encoder(tokenizer or load_tokenizer(self.config.base_model, self.config.base_revision))
+        if tokenizer is None:
+            tokenizer = load_tokenizer(self.config.base_model, self.config.base_revision)
+            tokenizer.chat_template = self.config.chat_template or tokenizer.chat_template
+        return Encoder(tokenizer)
 
     def gather_replay(
         self,

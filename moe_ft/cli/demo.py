@@ -37,7 +37,7 @@ def main(argv: list[str]) -> None:
         data = Path(folder, "beacons.jsonl")
         data.write_text("".join(json.dumps(row) + "\n" for row in beacon_rows(400)), encoding="utf-8")
         flags = _FLAGS | {"model": parsed.model, "data": data, "output_dir": parsed.output_dir}
-        train.main([*(f"--{name}={value}" for name, value in flags.items()), *rest])
+        train.main([*(f"--{name}={value}" for name, value in flags.items()), *rest], preset=frozenset(_FLAGS))
     for row in read_json(Path(parsed.output_dir, "report.json")).get("answers", {}).get("rows", ()):
         print(
             f"\n{row['prompt']}",

@@ -15,12 +15,20 @@ COMMANDS = {
     "export": "Write a run as a stock checkpoint or a PEFT adapter.",
     "push": "Publish a run to the Hub.",
     "inspect": "Profile a model's routing on data files.",
+    "data": "Show what the model would be trained on, without its weights.",
     "plan": "Estimate memory from the config alone.",
     "compare": "Plot several runs' gain against their forgetting.",
     "reshape": "Upcycle, split, merge, prune, share or place experts.",
     "demo": "Teach Granite a small made-up domain with plug-in experts.",
 }
-_ONE_PROCESS = ("export", "push", "inspect", "compare", "reshape")  # under a launcher, the other ranks stand aside
+_ONE_PROCESS = (
+    "data",
+    "export",
+    "push",
+    "inspect",
+    "compare",
+    "reshape",
+)  # under a launcher, the other ranks stand aside
 
 
 def _explanation(error: Exception) -> str | None:

@@ -24,6 +24,7 @@ def main(argv: list[str]) -> None:
 
     import torch
 
+    from moe_ft.data.encoder import TEXT_LENGTH
     from moe_ft.model.hardware import total_memory
     from moe_ft.report.tables import print_rows
     from moe_ft.training.flags import check_combinations
@@ -36,7 +37,8 @@ def main(argv: list[str]) -> None:
     if device.type != args.device.type and settings.dtype == "auto" and device.type == "cuda":
         settings.dtype = "bfloat16"
     planner = Planner(settings, args, device, parsed.memory or total_memory(args.device))
-    plan = planner.plan(min(args.max_length, args.token_budget or args.max_length))
+    longest = args.max_length or TEXT_LENGTH
+    plan = planner.plan(min(longest, args.token_budget or longest))
     shapes, work = plan.shapes, plan.work
     counts = {
         "total": shapes.dense + shapes.experts,

@@ -19,7 +19,7 @@ def make_parser(command: str) -> Parser:
         command,
         RunSettings,
         TrainerOptions,
-        usage=f"moe-ft {command} --model ID_OR_DIR --data FILE --output_dir RUN [flags]",
+        usage=f"moe-ft {command} --model ID_OR_DIR --data SOURCE [SOURCE ...] --output_dir RUN [flags]",
         epilog="Flags of transformers' TrainingArguments work too, such as --learning_rate, --num_train_epochs, "
         "--per_device_train_batch_size, --resume_from_checkpoint true and --push_to_hub. A flag that would have no "
         "effect is refused.",
@@ -85,8 +85,10 @@ def training_arguments(parsed: argparse.Namespace, rest: list[str]) -> "MoETrain
     return args
 
 
-def main(argv: list[str]) -> None:
+def main(argv: list[str], preset: frozenset[str] = frozenset()) -> None:
+    """The `preset` flags were not the user's choice, so one that has no effect is no mistake."""
     parsed, rest = parse(make_parser("train"), argv)
+    parsed.recorded_flags |= preset
     require(parsed, "model", "data", "output_dir")
     settings = build(RunSettings, parsed)
 
@@ -95,4 +97,4 @@ def main(argv: list[str]) -> None:
 
     args = training_arguments(parsed, rest)  # first, so that the ranks join by --ddp_backend and --ddp_timeout
     prepare_process()
-    Run(settings, args).execute()
+    Run(settings, args, parsed.config).execute()

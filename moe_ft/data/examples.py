@@ -111,6 +111,11 @@ class Examples(Sequence[Example]):
         return len(self.row_bounds) - 1
 
     @property
+    def row_lengths(self) -> np.ndarray:
+        """Of each row's longest example. The others mostly repeat its start."""
+        return np.maximum.reduceat(self.lengths, self.row_bounds[:-1])
+
+    @property
     def _row_digests(self) -> np.ndarray:
         return self._column("digest")[self.row_bounds[:-1]]
 

@@ -10,6 +10,7 @@ from moe_ft.data.encoder import Encoder, announce
 from moe_ft.data.examples import Examples, NothingUsable
 from moe_ft.data.sources import Source, open_source
 from moe_ft.errors import UserError
+from moe_ft.progress import say
 
 HELD_OUT_SHARE, MAX_HELD_OUT = 0.1, 200
 MAX_REPEATS = 1000
@@ -62,7 +63,8 @@ def load_data(
             part.name = f"Data set {number + 1}"
         elif part.name in [other.name for other in parts[:number]]:
             raise UserError(f"--data names {part.name} twice. To repeat a source, give it a larger --data_weights.")
-    encoder.require_named_columns()
+    if was_read := not all(isinstance(source, Examples) for source in sources):
+        encoder.require_named_columns()
     if evaluation is None and most_held_out:
         _hold_out(parts, most_held_out)
     if weights:
@@ -73,10 +75,13 @@ def load_data(
         given = encoder.load(evaluation, evaluation=True)
         notes.update(_of_evaluation(given))
         test = _apart(given, train, notes)
+        if overlap := notes[_OVERLAP]:
+            say(f"{overlap} {_OVERLAP}.")
     for part in parts:
         part.test = _apart(part.test, train, part.notes) if part.test else None
         part.train.notes = dict(part.notes)
-        announce(part.name, part.train)
+        if was_read:
+            announce(part.name, part.train)
         notes.update(part.notes)
     if tests := {number: part.test for number, part in enumerate(parts) if part.test}:
         test = _joined(tests)

@@ -81,6 +81,10 @@ class Comparison:
         """Summed over each example's labelled tokens."""
         return np.array([values[:, TOKEN_FIGURES.index(figure)].sum(dtype=np.float64) for values in self.tokens])
 
+    def part(self, places: Sequence[int]) -> "Comparison":
+        """Some of the examples, without the routing totals."""
+        return Comparison([self.examples[place] for place in places], [self.tokens[place] for place in places], {})
+
     @property
     def counts(self) -> np.ndarray:
         return np.array([len(values) for values in self.tokens])

@@ -59,7 +59,9 @@ def forgetting_figures(comparison: Comparison, base: Runner) -> dict[str, Any]:
 
 
 def original_domains(encoder: Encoder, sources: Mapping[str, Any] | None) -> dict[str, Examples]:
-    return {name: encoder.load(source) for name, source in sources.items()} if sources else built_in_suite(encoder)
+    if not sources:
+        return built_in_suite(encoder)
+    return {name: encoder.load(source, evaluation=True) for name, source in sources.items()}
 
 
 def measured_part(examples: Examples, tokens: int) -> Sequence[Example]:

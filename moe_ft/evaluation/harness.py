@@ -1,6 +1,5 @@
 """Everything that a report says about a base and a tuned model."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -32,12 +31,13 @@ def hit_rates(counts: Tensor) -> list[list[float]]:
 @dataclass
 class Harness:
     encoder: Encoder
-    new: Sequence[Example] | None
+    new: Examples | None
     original: dict[str, Examples]
     tokens: int
     sample_answers: int = 0
     metrics: dict[str, Any] = field(default_factory=dict)
     tasks: Tasks | None = None
+    source_names: list[str] = field(default_factory=list)  # of `new.sources`, if there are several
 
     def run(self, base: Runner, tuned: Runner) -> dict[str, Any]:
         report: dict[str, Any] = {"new": None, "original": {}}
@@ -45,6 +45,11 @@ class Harness:
         if self.new:
             comparisons[NEW_DOMAIN] = compare(base, tuned, self.new, "Measuring the new domain")
             report["new"] = learning_figures(comparisons[NEW_DOMAIN])
+            report["new_by_source"] = {
+                name: learning_figures(comparisons[NEW_DOMAIN].part(places))
+                for number, name in enumerate(self.source_names)
+                if (places := np.flatnonzero(self.new.sources == number).tolist())
+            }
         for name, examples in self.original.items():
             comparisons[name] = compare(base, tuned, measured_part(examples, self.tokens), f"Measuring {name}")
             report["original"][name] = forgetting_figures(comparisons[name], base)
@@ -75,8 +80,15 @@ class Harness:
                     rows.append({"domain": name, "text": text, "nll_before": before[place], "nll_after": after[place]})
         return sorted(rows, key=lambda row: row["nll_before"] - row["nll_after"])[:_WORST_EXAMPLES]
 
+    def _from_every_source(self, count: int) -> list[Example]:
+        if not self.new:
+            return []
+        sources = self.new.sources
+        place_in_source = [int((sources[:place] == source).sum()) for place, source in enumerate(sources)]
+        return list(self.new.select(np.argsort(place_in_source, kind="stable")[:count]))
+
     def _samples(self, base: Runner, tuned: Runner) -> dict[str, Any]:
-        chosen = [(NEW_DOMAIN, example) for example in (self.new or [])[: self.sample_answers]]
+        chosen = [(NEW_DOMAIN, example) for example in self._from_every_source(self.sample_answers)]
         chats = [(name, e) for name, examples in self.original.items() for e in examples[:100] if e.has_prompt]
         # Short references, so that an answer has the room to stop.
         chosen += sorted(chats, key=lambda item: item[1].label_count)[: self.sample_answers]

@@ -62,7 +62,7 @@ class Group:
 
 class Checkpoint:
     def __init__(self, source: PathLike, revision: str | None = None, trust_remote_code: bool = False) -> None:
-        self.source = str(source)
+        self.source, self.trust_remote_code = str(source), trust_remote_code
         self.config = read_config(source, revision, trust_remote_code)
         self.revision = getattr(self.config, "_commit_hash", None)
         self.quantization = take_quantization(self.config)

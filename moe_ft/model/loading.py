@@ -14,7 +14,7 @@ from moe_ft.model.checkpoint import Checkpoint
 from moe_ft.model.experts import use_fast_experts
 from moe_ft.model.fold import unfilled_model
 from moe_ft.model.hardware import default_device, default_dtype
-from moe_ft.model.overlay_config import OverlayConfig, absolute_source
+from moe_ft.model.overlay_config import OverlayConfig, absolute_source, is_overlay
 from moe_ft.model.overlay_model import OverlayModel
 from moe_ft.model.stacks import DiskStack
 from moe_ft.model.stacks import quantize as quantize_stack
@@ -28,6 +28,16 @@ def load_tokenizer(source: PathLike, revision: str | None = None, trust_remote_c
         raise UserError(f"Cannot load the tokenizer of {source}: {first_line(error)}") from error
     if not tokenizer("a", add_special_tokens=False).input_ids:
         raise UserError(f"{source} has no tokenizer files.")
+    return tokenizer
+
+
+def load_served_tokenizer(source: PathLike, revision: str | None = None, trust_remote_code: bool = False) -> Any:
+    """A checkpoint's tokenizer, or that of a run's base with the template that the run was trained with."""
+    if not is_overlay(source):
+        return load_tokenizer(source, revision, trust_remote_code)
+    config = OverlayConfig.read(source)
+    tokenizer = load_tokenizer(config.base_location(source), config.base_revision, trust_remote_code)
+    tokenizer.chat_template = config.chat_template or tokenizer.chat_template
     return tokenizer
 
 

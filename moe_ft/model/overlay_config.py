@@ -7,7 +7,7 @@ from typing import Any
 from moe_ft.errors import UserError
 from moe_ft.files import PathLike, read_json
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # a field that an earlier version lacks takes its default
 CONFIG_FILE = "adapter_config.json"
 WEIGHTS_FILE = "adapter_model.safetensors"
 # Unknown to PEFT on purpose: it refuses the folder, where it would otherwise load it without the experts.
@@ -29,6 +29,7 @@ class OverlayConfig:
     new_experts: int = 0
     plugin_layers: list[int] = field(default_factory=list)  # elsewhere, new experts are empty and dormant
     warmed_up: bool = False
+    chat_template: str | None = None  # the one that it was trained with
 
     def to_dict(self) -> dict[str, Any]:
         return {"peft_type": PEFT_TYPE, "format_version": FORMAT_VERSION, **asdict(self)}
@@ -43,7 +44,7 @@ class OverlayConfig:
                 f"{folder} has format version {saved['format_version']}, and this moe_ft reads up to "
                 f"{FORMAT_VERSION}. Upgrade moe_ft."
             )
-        config = cls(**{item.name: saved[item.name] for item in fields(cls)})
+        config = cls(**{item.name: saved[item.name] for item in fields(cls) if item.name in saved})
         config.lora_experts = {int(layer): ids for layer, ids in config.lora_experts.items()}
         config.selected_experts = {int(layer): ids for layer, ids in config.selected_experts.items()}
         return config

@@ -9,6 +9,7 @@ import yaml
 from huggingface_hub import ModelCard, ModelCardData
 from huggingface_hub.repocard import metadata_load
 from huggingface_hub.repocard_data import EvalResult
+from transformers.utils import CHAT_TEMPLATE_FILE
 
 from moe_ft.files import read_json
 from moe_ft.model.overlay_config import OverlayConfig
@@ -28,7 +29,7 @@ _LOADERS = {
     "peft": [
         "from peft import PeftModel",
         "model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained({base!r}), {source})",
-        "tokenizer = AutoTokenizer.from_pretrained({base!r})",
+        "tokenizer = AutoTokenizer.from_pretrained({tokenizer})",
     ],
     "overlay": [
         "from moe_ft import MoEAdapter",
@@ -94,7 +95,10 @@ def write_card(
     if config.new_experts:
         lines.append(f"Each MoE layer has {config.new_experts} more experts than in the base.")
     lines += ["", "## Use", "", "```python", "from transformers import AutoModelForCausalLM, AutoTokenizer"]
-    lines += [line.format(source=source, base=base or "BASE_MODEL") for line in _LOADERS[format]]
+    tokenizer = source if (folder / CHAT_TEMPLATE_FILE).exists() else repr(base or "BASE_MODEL")
+    lines += [line.format(source=source, base=base or "BASE_MODEL", tokenizer=tokenizer) for line in _LOADERS[format]]
+    if format == "overlay" and config.chat_template:
+        lines.append("tokenizer.chat_template = model.overlay.config.chat_template")
     lines += [
         'turns = [{"role": "user", "content": "Hello"}]',
         'text = "Hello"',

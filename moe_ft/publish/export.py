@@ -1,12 +1,10 @@
 """Writes a run as a checkpoint that needs no moe_ft."""
 
-import shutil
 from functools import partial
 from pathlib import Path
 
 import torch
 from torch import Tensor
-from transformers.utils import CHAT_TEMPLATE_DIR, CHAT_TEMPLATE_FILE
 
 from moe_ft.errors import UserError
 from moe_ft.files import PathLike, atomic, require_unused
@@ -18,9 +16,10 @@ from moe_ft.model.overlay import Overlay
 from moe_ft.model.overlay_config import OverlayConfig
 from moe_ft.model.overlay_model import digest_of, require_base
 from moe_ft.model.stacks import weight_sample
-from moe_ft.model.writer import COMPANIONS, edited_config, write_checkpoint
+from moe_ft.model.writer import edited_config, write_checkpoint
 from moe_ft.publish.card import write_card
 from moe_ft.publish.peft_format import write_peft_adapter
+from moe_ft.publish.tokenizer import write_tokenizer
 
 
 def export(
@@ -48,19 +47,8 @@ def export(
             write_peft_adapter(overlay, folder)
         else:
             _write_merged(overlay, checkpoint, folder, dtype)
-            _copy_tokenizer_changes(Path(run), checkpoint.folder, folder)
+        write_tokenizer(Path(run), checkpoint, folder, only_if_changed=format == "peft")
         write_card(Path(run), folder, format, checkpoint.folder, repo_id, revision)
-
-
-def _copy_tokenizer_changes(run: Path, base: Path, folder: Path) -> None:
-    """A tokenizer saved with the run may have a changed chat template."""
-    for file in (file for pattern in COMPANIONS for file in run.glob(pattern)):
-        shutil.copyfile(file, folder / file.name)
-    # The base's named templates, such as `tool_use`, would be chosen over the one that was trained.
-    owner = run if (run / CHAT_TEMPLATE_FILE).exists() else base
-    for template in (owner / CHAT_TEMPLATE_DIR).glob("*.jinja"):
-        (folder / CHAT_TEMPLATE_DIR).mkdir(exist_ok=True)
-        shutil.copyfile(template, folder / CHAT_TEMPLATE_DIR / template.name)
 
 
 def _write_merged(overlay: Overlay, checkpoint: Checkpoint, folder: Path, dtype: torch.dtype | None) -> None:

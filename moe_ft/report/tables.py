@@ -8,6 +8,12 @@ from rich.table import Table
 from rich.text import Text
 
 Rows = list[list[str]]
+_LEARNING_COLUMNS = {
+    "nll_before": ("Loss before", ".3f"),
+    "nll_after": ("Loss after", ".3f"),
+    "exact_match_before": ("Exact before", ".1%"),
+    "exact_match_after": ("Exact after", ".1%"),
+}
 
 
 def _cell(figures: dict[str, Any], key: str, style: str, intervals: bool) -> str:
@@ -19,11 +25,7 @@ def _cell(figures: dict[str, Any], key: str, style: str, intervals: bool) -> str
 
 def figure_rows(report: dict[str, Any], intervals: bool = False) -> Rows:
     """The header, then one row for each domain."""
-    columns = {
-        "nll_before": ("Loss before", ".3f"),
-        "nll_after": ("Loss after", ".3f"),
-        "exact_match_before": ("Exact before", ".1%"),
-        "exact_match_after": ("Exact after", ".1%"),
+    columns = _LEARNING_COLUMNS | {
         "kl": ("KL", ".4f"),
         "kl_noise_floor": ("KL floor", ".4f"),
         "top1_agreement": ("Same top-1", ".1%"),
@@ -34,6 +36,23 @@ def figure_rows(report: dict[str, Any], intervals: bool = False) -> Rows:
     used = [key for key in columns if any(figures.get(key) is not None for _, figures in domains)]
     rows = [[name, *(_cell(figures, key, columns[key][1], intervals) for key in used)] for name, figures in domains]
     return [["Domain", *(columns[key][0] for key in used)], *rows]
+
+
+def source_rows(report: dict[str, Any]) -> Rows:
+    """Counts and scores for each source of the new data. Their names are paths, so the model card leaves them out."""
+    sources = report.get("training", {}).get("sources", {})
+    counts = {"rows": "Rows", "tokens": "Tokens", "evaluation_rows": "Evaluation rows"}
+    by_source = report.get("new_by_source") or {}
+    shown = _LEARNING_COLUMNS if by_source else {}
+    rows = [
+        [
+            name,
+            *(f"{figures[key]:,}" for key in counts),
+            *(_cell(by_source.get(name, {}), key, style, False) for key, (_, style) in shown.items()),
+        ]
+        for name, figures in sources.items()
+    ]
+    return [["Source", *counts.values(), *(title for title, _ in shown.values())], *rows] if rows else []
 
 
 def score_rows(report: dict[str, Any]) -> Rows:

@@ -12,11 +12,8 @@ from transformers import TrainingArguments
 from transformers.trainer_pt_utils import AcceleratorConfig
 from transformers.utils import is_torch_bf16_gpu_available
 
-from moe_ft.data.encoder import Encoder
-from moe_ft.data.layouts import Columns
 from moe_ft.errors import UserError
 from moe_ft.training.settings import (
-    DataSettings,
     TrainerOptions,
     option,
     require_choices,
@@ -29,6 +26,7 @@ _POSITIVE = (
     *("learning_rate", "per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps"),
     *("dataloader_prefetch_factor", "token_budget", "replay_tokens", "max_forgetting", "forgetting_steps"),
     *("stop_at_forgetting", "router_learning_rate", "router_noise_until", "capacity_factor", "dead_expert_window"),
+    "save_minutes",
 )
 _NOT_NEGATIVE = (
     *("weight_decay", "adam_epsilon", "max_grad_norm", "neftune_noise_alpha", "logging_steps", "eval_steps"),
@@ -157,10 +155,3 @@ def _require_json(name: str, value: object) -> None:
         if value.startswith("{") and isinstance(json.loads(value), dict):
             return
     raise UserError(f"""--{name} takes a JSON object, such as '{{"name": 1}}'; not {value}.""")
-
-
-def encoder_for(tokenizer: Any, settings: DataSettings) -> Encoder:
-    columns = Columns(
-        settings.text_column, settings.prompt_column, settings.completion_column, settings.messages_column
-    )
-    return Encoder(tokenizer, settings.max_length, columns, settings.template_date)

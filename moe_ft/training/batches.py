@@ -1,4 +1,4 @@
-"""Deals examples to ranks so that any number of them sees the same global batches."""
+"""Deals rows to ranks so that any number of them sees the same global batches."""
 
 import math
 from collections.abc import Iterator
@@ -19,23 +19,23 @@ def examples_per_step(args: MoETrainingArguments) -> int:
     return args.per_device_train_batch_size * ranks.world_size() * args.gradient_accumulation_steps
 
 
-def batches_per_epoch(example_count: int, args: MoETrainingArguments) -> int:
-    full, left_over = divmod(example_count, args.per_device_train_batch_size * ranks.world_size())
+def batches_per_epoch(row_count: int, args: MoETrainingArguments) -> int:
+    full, left_over = divmod(row_count, args.per_device_train_batch_size * ranks.world_size())
     return full + 1 if left_over and not args.dataloader_drop_last else full
 
 
-def count_steps(example_count: int, args: MoETrainingArguments) -> int:
+def count_steps(row_count: int, args: MoETrainingArguments) -> int:
     if args.max_steps > 0:
         return args.max_steps
-    steps_per_epoch = math.ceil(batches_per_epoch(example_count, args) / args.gradient_accumulation_steps)
+    steps_per_epoch = math.ceil(batches_per_epoch(row_count, args) / args.gradient_accumulation_steps)
     return math.ceil(args.num_train_epochs * steps_per_epoch)
 
 
 class GlobalBatches:
     """This rank's part of each global batch. Unlike accelerate's sharding, the last batch repeats no example."""
 
-    def __init__(self, lengths: np.ndarray, args: MoETrainingArguments) -> None:
-        self.lengths, self.args, self.epoch = lengths, args, 0
+    def __init__(self, examples: Examples, args: MoETrainingArguments) -> None:
+        self.lengths, self.bounds, self.args, self.epoch = examples.row_lengths, examples.row_bounds, args, 0
         self.batch_size = args.per_device_train_batch_size
 
     def set_epoch(self, epoch: int) -> None:
@@ -47,7 +47,8 @@ class GlobalBatches:
     def __iter__(self) -> Iterator[list[int]]:
         order, size = self._order(), self.batch_size * ranks.world_size()
         for number in range(len(self)):
-            yield ranks.my_share(order[number * size : (number + 1) * size].tolist())
+            rows = ranks.my_share(order[number * size : (number + 1) * size].tolist())
+            yield [index for row in rows for index in range(self.bounds[row], self.bounds[row + 1])]
 
     def _order(self) -> np.ndarray:
         args = self.args
@@ -67,7 +68,7 @@ def _collate(examples: list[Example]) -> dict[str, list[Example]]:
 class ExampleLoader(DataLoader):
     def __init__(self, examples: Examples, args: MoETrainingArguments) -> None:
         data: Any = examples
-        batches = GlobalBatches(examples.lengths, args)
+        batches = GlobalBatches(examples, args)
         super().__init__(
             data,
             batch_sampler=batches,

@@ -3,9 +3,11 @@
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM
+from transformers.utils import CHAT_TEMPLATE_FILE
 
 from moe_ft.data.encoder import Encoder
 from moe_ft.data.examples import Examples
@@ -25,7 +27,7 @@ from moe_ft.model.hardware import default_device
 from moe_ft.model.loading import base_checkpoint, load_model, load_tokenizer, load_trained
 from moe_ft.model.overlay_config import CONFIG_FILE, OverlayConfig, is_overlay
 from moe_ft.model.runner import Runner
-from moe_ft.training.arguments import encoder_for
+from moe_ft.training.encoding import encoder_for, length_limit
 from moe_ft.training.file_names import REPORT_DATA
 from moe_ft.training.inputs import input_paths
 from moe_ft.training.planning import compute_dtype
@@ -44,8 +46,8 @@ def make_harness(
     original |= {f"earlier: {name}": parts["test"] for name, parts in earlier.items() if "test" in parts}
     if NEW_DOMAIN in original:
         raise UserError(f"Give that original domain a name other than {NEW_DOMAIN!r}.")
-    if new is not None and len(new) > settings.eval_rows:
-        new = new.shuffled()[: settings.eval_rows]
+    if new is not None and new.row_count > settings.eval_rows:
+        new = new.shuffled().select_rows(np.arange(settings.eval_rows))
     return Harness(
         encoder,
         new,
@@ -74,6 +76,17 @@ def peft_base(source: str) -> str | None:
     return (read_json(file).get("base_model_name_or_path") or "") if file.exists() else None
 
 
+def _encoder(load: LoadSettings, data: DataSettings, base: Checkpoint) -> Encoder:
+    """With the template that the tuned model is served with."""
+    tokenizer = load_tokenizer(base.folder, trust_remote_code=load.trust_remote_code)
+    own_template = Path(load.model, CHAT_TEMPLATE_FILE)
+    if own_template.exists():
+        tokenizer.chat_template = own_template.read_text(encoding="utf-8")
+    elif is_overlay(load.model):
+        tokenizer.chat_template = OverlayConfig.read(load.model).chat_template or tokenizer.chat_template
+    return encoder_for(tokenizer, data, length_limit(base.config))
+
+
 def evaluate_saved(
     load: LoadSettings, settings: EvalSettings, data: DataSettings, base: str | None, output: Path, overwrite: bool
 ) -> None:
@@ -92,12 +105,14 @@ def evaluate_saved(
         else Checkpoint(str(base), load.revision, load.trust_remote_code)
     )
     data.template_date = data.template_date or run.settings().get("template_date")
-    encoder = encoder_for(load_tokenizer(checkpoint.folder, trust_remote_code=load.trust_remote_code), data)
+    encoder = _encoder(load, data, checkpoint)
     domains = run.domains()
     own = domains.popitem()[1] if domains else {}
-    harness = make_harness(
-        settings, encoder, encoder.load(settings.eval_data) if settings.eval_data else own.get("test"), domains
-    )
+    new = encoder.load(settings.eval_data, evaluation=True) if settings.eval_data else own.get("test")
+    if settings.metrics and not new:
+        raise UserError(f"--metrics needs --eval_data, since {load.model} held no rows out.")
+    harness = make_harness(settings, encoder, new, domains)
+    encoder.require_named_columns()
     device = default_device()
     quantize = load.quantize or (OverlayConfig.read(load.model).quantize if is_run else None)
     options = compute_dtype(load, device), device, quantize, load.fsdp_size, load.ep_size
@@ -128,10 +143,13 @@ def inspect_saved(
     folder.check()
     is_run = is_overlay(load.model)
     checkpoint = (
-        base_checkpoint(load.model) if is_run else Checkpoint(load.model, load.revision, load.trust_remote_code)
+        base_checkpoint(load.model, None, load.trust_remote_code)
+        if is_run
+        else Checkpoint(load.model, load.revision, load.trust_remote_code)
     )
-    encoder = encoder_for(load_tokenizer(checkpoint.folder, trust_remote_code=load.trust_remote_code), data)
+    encoder = _encoder(load, data, checkpoint)
     domains = {name: take_tokens(encoder.load(source).shuffled(), tokens) for name, source in sources.items()}
+    encoder.require_named_columns()
     model = load_model(checkpoint, compute_dtype(load, default_device()), quantize=load.quantize)
     runner = Runner(load_trained(load.model, model) if is_run else model)
     folder.write({"model": load.model, "inspection": inspect_routing(runner, domains)})

@@ -44,17 +44,17 @@ def check_arguments(args: MoETrainingArguments) -> None:
     _check_on_this_machine(args)
 
 
-def check_data(args: MoETrainingArguments, example_count: int, has_eval_data: bool) -> None:
-    """For when the data has been read. `example_count` is of the examples that train."""
+def check_data(args: MoETrainingArguments, row_count: int, has_eval_data: bool) -> None:
+    """For when the data has been read. `row_count` is of the rows that train."""
     if args.evaluates_in_training and not has_eval_data:
         flag = "--eval_on_start" if args.eval_strategy == "no" else f"--eval_strategy {args.eval_strategy.value}"
         raise UserError(
             f"{flag} needs evaluation data. Pass --eval_data (in Python, eval_dataset), or leave --report on, which "
             "holds rows out."
         )
-    if not batches_per_epoch(example_count, args):
+    if not batches_per_epoch(row_count, args):
         raise UserError(
-            f"The run would have no steps: --dataloader_drop_last drops all {example_count} examples, since a batch "
+            f"The run would have no steps: --dataloader_drop_last drops all {row_count} examples, since a batch "
             f"takes {args.per_device_train_batch_size * ranks.world_size()}. Drop that flag, or lower "
             "--per_device_train_batch_size."
         )

@@ -28,6 +28,7 @@ class Workload:
     optimizer: str = "adamw"
     retention: bool = False
     shards: int = 1
+    longest: int = 0  # tokens in one example
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,7 @@ class Shapes:
     layer_experts: int
     cached_per_token: int  # keys and values, over all layers
     captures: int  # kinds of activation that retention keeps
+    score_heads: int  # heads whose attention scores exist in full, for want of a fused kernel
 
     @classmethod
     def of(cls, overlay: Overlay) -> "Shapes":
@@ -74,11 +76,15 @@ class Shapes:
             layer_experts=experts // len(layers),
             cached_per_token=2 * len(decoders) * (getattr(config, "num_key_value_heads", None) or heads) * head_size,
             captures=bool(overlay.config.new_experts) + bool(overlay.config.lora_rank),
+            score_heads=0 if base._supports_sdpa else heads,
         )
 
     def training(self, work: Workload) -> dict[str, float]:
         """Bytes on each device."""
         per_layer = work.tokens * (self.saved_per_token[0] * work.float_bytes + self.saved_per_token[1] * 4)
+        per_layer += (
+            work.tokens * work.longest * self.score_heads * 2 * work.float_bytes
+        )  # the scores and their softmax
         boundaries = work.tokens * self.hidden * work.float_bytes * self.trained_layers
         kept = boundaries + per_layer if work.checkpointing else per_layer * self.trained_layers
         moments = (
@@ -111,7 +117,7 @@ class Shapes:
         """Smaller passes cost little, so they come before checkpointing, which repeats the forward pass."""
         floor = max(longest, _MIN_BUDGET)
         for checkpointing in (work.checkpointing, True) if may_checkpoint else (work.checkpointing,):
-            trial = replace(work, checkpointing=checkpointing, tokens=max(work.tokens, longest))
+            trial = replace(work, checkpointing=checkpointing, tokens=max(work.tokens, longest), longest=longest)
             while may_split and trial.tokens > floor and not self.fits(trial, memory):
                 trial = replace(trial, tokens=max(trial.tokens // 2, floor))
             if self.fits(trial, memory):
@@ -123,22 +129,36 @@ def memory_per_rank(device: torch.device, local_ranks: int) -> float:
     return hardware.total_memory(device) / (local_ranks if device.type == "cpu" else 1)
 
 
+class LoadedPlan:
+    """The memory of a model that is already loaded."""
+
+    def __init__(self, model: Any, args: Any) -> None:
+        device = device_of(model)
+        self.args, self.shapes = args, Shapes.of(model.overlay)
+        self.memory = memory_per_rank(device, ranks.world_size())
+        stored = sum(tensor.nbytes for layer in model.overlay.layers for _, tensor in named_tensors(layer.experts))
+        self.asked = Workload(
+            device=device.type,
+            float_bytes=dtype_of(model).itemsize,
+            expert_bytes=stored / self.shapes.experts,
+            tokens=args.token_budget or DEFAULT_TOKEN_BUDGET.get(device.type, 2048),
+            checkpointing=bool(args.activation_checkpointing),
+            optimizer=args.optim.value,
+            retention=args.replay != "none",
+            shards=ranks.world_size() if ranks.is_sharded(model) else 1,
+        )
+
+    def work(self, longest: int) -> Workload:
+        may_split, may_checkpoint = self.args.token_budget is None, self.args.checkpointing_is_automatic
+        return self.shapes.fitted(self.asked, self.memory, longest, may_split, may_checkpoint)
+
+    def fits(self, longest: int) -> bool:
+        return self.shapes.fits(self.work(longest), self.memory)
+
+
 def fit_to_memory(model: Any, args: Any, longest: int) -> None:
     """Fill in the token budget and activation checkpointing where the user left them open."""
-    device, shapes = device_of(model), Shapes.of(model.overlay)
-    stored = sum(tensor.nbytes for layer in model.overlay.layers for _, tensor in named_tensors(layer.experts))
-    work = Workload(
-        device=device.type,
-        float_bytes=dtype_of(model).itemsize,
-        expert_bytes=stored / shapes.experts,
-        tokens=args.token_budget or DEFAULT_TOKEN_BUDGET.get(device.type, 2048),
-        checkpointing=bool(args.activation_checkpointing),
-        optimizer=args.optim.value,
-        retention=args.replay != "none",
-        shards=ranks.world_size() if ranks.is_sharded(model) else 1,
-    )
-    memory = memory_per_rank(device, ranks.world_size())
-    work = shapes.fitted(work, memory, longest, args.token_budget is None, args.checkpointing_is_automatic)
+    work = LoadedPlan(model, args).work(longest)
     # Gathered copies of sharded layers would otherwise stay until the backward pass.
     gathers = args.checkpointing_is_automatic and any(
         hasattr(tensor, "full_tensor") for tensor in model.overlay.parameters()

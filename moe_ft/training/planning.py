@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from moe_ft.data.encoder import Limit
 from moe_ft.methods import presets
 from moe_ft.model.checkpoint import causal_skeleton, read_config, take_quantization
 from moe_ft.model.hardware import default_dtype
@@ -15,6 +16,7 @@ from moe_ft.model.stacks import BYTES_PER_WEIGHT
 from moe_ft.routing.usage import Usage
 from moe_ft.training.arguments import MoETrainingArguments
 from moe_ft.training.configure import candidate_method, configure
+from moe_ft.training.encoding import length_limit
 from moe_ft.training.memory_plan import GB, Shapes, Workload
 from moe_ft.training.settings import LoadSettings, RunSettings
 
@@ -86,6 +88,14 @@ class Planner:
             shards=max(settings.fsdp_size, settings.ep_size),
         )
         return shapes.fitted(work, self.memory, longest, args.token_budget is None, args.checkpointing_is_automatic)
+
+    def length_limit(self) -> Limit:
+        shapes, optimizer = self._shapes(self.settings), self.args.optim.value
+
+        def fits(longest: int) -> bool:
+            return shapes.fits(self._work(shapes, self.settings, optimizer, longest, None), self.memory)
+
+        return length_limit(self.config, fits)
 
     def plan(self, longest: int, step_tokens: int | None = None) -> Plan:
         """`longest` is the longest example, which no pass can be smaller than."""

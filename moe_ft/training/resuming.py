@@ -22,7 +22,7 @@ _FREE_PREFIXES = (
 )  # fmt: skip
 _NEVER_FREE = ("data_seed", "data_weights", "dataloader_drop_last")
 # These act through the examples alone, so they are named only to explain a change in those.
-_SHAPING_DATA = {*DataSettings.__annotations__, "chat_template"} - {"template_date"}
+_SHAPING_DATA = set(DataSettings.__annotations__) - {"template_date"}
 _LENGTHS = ("max_steps", "num_train_epochs")
 _RESULT_KEYS = ("training", "history", "training_hit_rate")
 

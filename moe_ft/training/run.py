@@ -5,11 +5,13 @@ from functools import cached_property
 from typing import Any
 
 from transformers import PreTrainedModel, set_seed
+from transformers.utils import CHAT_TEMPLATE_FILE
 
 from moe_ft.adapter import PROFILE_TOKENS, MoEAdapter
 from moe_ft.callbacks import ForgettingBudgetCallback, RoutingMonitorCallback
 from moe_ft.callbacks.base import METRICS_FILE
 from moe_ft.data.examples import Examples
+from moe_ft.data.mix import load_data
 from moe_ft.errors import UserError
 from moe_ft.evaluation.harness import hit_rates
 from moe_ft.example import take_tokens
@@ -20,17 +22,18 @@ from moe_ft.methods.warm_up import parse_steps
 from moe_ft.model import hardware, ranks
 from moe_ft.model.checkpoint import Checkpoint
 from moe_ft.model.first_rank import on_first_rank
-from moe_ft.model.loading import load_model, load_tokenizer, load_trained
-from moe_ft.model.overlay_config import OverlayConfig, is_overlay
+from moe_ft.model.loading import load_model, load_served_tokenizer, load_trained
+from moe_ft.model.overlay_config import is_overlay
 from moe_ft.model.runner import Runner
 from moe_ft.progress import say
 from moe_ft.publish import hub
 from moe_ft.publish.export import export
 from moe_ft.routing.editing import selection_biases
 from moe_ft.routing.usage import measure_usage
-from moe_ft.training.arguments import MoETrainingArguments, encoder_for
+from moe_ft.training.arguments import MoETrainingArguments
 from moe_ft.training.configure import candidate_method, configure
 from moe_ft.training.damage import overlay_damage
+from moe_ft.training.encoding import encoder_for
 from moe_ft.training.evaluating import evaluate_overlay, make_harness
 from moe_ft.training.file_names import (
     BASE_FOLDER,
@@ -42,7 +45,7 @@ from moe_ft.training.file_names import (
     WARM_UP_FOLDER,
     overlay_files,
 )
-from moe_ft.training.flags import check_flags
+from moe_ft.training.flags import check_data, check_flags
 from moe_ft.training.inputs import input_paths
 from moe_ft.training.memory_plan import memory_per_rank
 from moe_ft.training.output_folder import OutputFolder
@@ -53,8 +56,6 @@ from moe_ft.training.run_folder import RunFolder
 from moe_ft.training.saving import hub_destination
 from moe_ft.training.settings import RunSettings
 from moe_ft.training.trainer import MoETrainer
-
-_HELD_OUT_SHARE, _MAX_HELD_OUT = 0.1, 200
 
 
 class Run:
@@ -70,17 +71,24 @@ class Run:
         inputs = input_paths(settings, args, also=[config_file])
         self.output = OutputFolder(args, args.resume_from_checkpoint, inputs, self._outputs(), keeps_settings=True)
         self.output.check()
-        source = OverlayConfig.read(settings.model).base_location(settings.model) if self.continues else settings.model
         planner = Planner(settings, args, args.device, memory_per_rank(args.device, ranks.world_size()))
         if planner.published and settings.sharded:
             raise UserError("A checkpoint published in FP8 or MXFP4 cannot be sharded. Use DDP, or its bf16 version.")
         if args.balance == "bias":
             selection_biases(planner.model, None)
-        self.encoder = encoder_for(load_tokenizer(source, settings.revision, settings.trust_remote_code), args)
-        self.train_data, self.test_data = self._split(self.encoder.load(settings.data))
+        tokenizer = load_served_tokenizer(settings.model, settings.revision, settings.trust_remote_code)
+        self.encoder = encoder_for(tokenizer, args, planner.length_limit())
+        held_out = settings.eval_rows if settings.report else 0
+        self.data = load_data(self.encoder, settings.data, settings.data_weights, settings.eval_data, held_out)
+        self.train_data, self.test_data = self.data.train, self.data.test
+        check_data(args, self.train_data.row_count, has_eval_data=self.test_data is not None)
+        if self.test_data:
+            say(f"Training on {self.train_data.row_count} rows, and evaluating on {self.test_data.row_count} others.")
         self.replay_file = [] if args.replay in ("self", "none") else [self.encoder.load(args.replay)]
         self.earlier = self._earlier_domains()
         self.harness = make_harness(settings, self.encoder, self.test_data, self.earlier) if settings.report else None
+        if self.harness and self.data.test_is_by_source and len(self.data.parts) > 1:
+            self.harness.source_names = [part.name for part in self.data.parts]
         longest = int(self.train_data.lengths.max())
         plan = planner.plan(longest, longest * args.per_device_train_batch_size)
         if not plan.fits:
@@ -96,24 +104,13 @@ class Run:
             names += overlay_files(WARM_UP_FOLDER)
         if self.continues:
             names.append(BASE_FOLDER)
+        if self.args.chat_template:
+            names.append(CHAT_TEMPLATE_FILE)
         return names
 
     @property
     def folder(self) -> RunFolder:
         return self.output.work
-
-    def _split(self, data: Examples) -> tuple[Examples, Examples | None]:
-        if self.settings.eval_data:
-            return data, self.encoder.load(self.settings.eval_data)
-        if not self.settings.report:
-            return data, None
-        train, test = data.hold_out(
-            min(max(round(_HELD_OUT_SHARE * len(data)), 1), _MAX_HELD_OUT, self.settings.eval_rows)
-        )
-        if not len(train):
-            raise UserError("There are too few distinct rows to hold any out. Pass --eval_data, or --report false.")
-        say(f"Training on {len(train)} examples, with {len(test)} held out for the report.")
-        return train, test
 
     def _earlier_domains(self) -> dict[str, dict[str, Examples]]:
         domains = RunFolder(self.settings.model).domains() if self.continues else {}
@@ -159,6 +156,8 @@ class Run:
         checkpoint = self.output.checkpoint_to_resume(self.settings.sharded)
         description.save(self.folder)
         self._keep_domains()
+        if self.args.chat_template:
+            self.folder.save_chat_template(self.encoder.tokenizer.chat_template)
         adapter = MoEAdapter(self._load_base())
         if self.continues:
             adapter.config.base_model = f"./{BASE_FOLDER}"
@@ -291,6 +290,7 @@ class Run:
             "learning_rate": self.args.learning_rate,
             "replay_samples": len(trainer.adapter.replay or ()),
             "data_notes": self.train_data.notes,
+            "sources": self.data.figures(),
             "choice": self.notes.get("choice"),
             "warm_up": self.notes.get("warm_up"),
             "budget": budget.outcome if budget else None,

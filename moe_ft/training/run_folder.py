@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from transformers.utils import CHAT_TEMPLATE_FILE
 
 from moe_ft.data.examples import Examples
 from moe_ft.errors import UserError, first_line
@@ -61,6 +62,11 @@ class RunFolder:
     def save_settings(self, values: dict[str, Any]) -> None:
         self.claim(SETTINGS_FILE)
         write_text(self.path / SETTINGS_FILE, yaml.safe_dump(values, sort_keys=False, allow_unicode=True))
+
+    @on_first_rank
+    def save_chat_template(self, template: str) -> None:
+        self.claim(CHAT_TEMPLATE_FILE)
+        write_text(self.path / CHAT_TEMPLATE_FILE, template)
 
     def save_overlay(self, model: OverlayModel, subfolder: str = "") -> None:
         self.claim(*overlay_files(subfolder))

@@ -63,7 +63,11 @@ class LoadSettings:
 
 @dataclass
 class DataSettings:
-    max_length: int = option(2048, "Tokens in an example. Longer plain text is split; longer conversations are cut.")
+    max_length: int | None = option(
+        None,
+        "Most tokens in an example. By default text is split at 2048, and a conversation is cut only if it must be.",
+    )
+    chat_template: str | None = option(None, "A Jinja file to use, save and export in place of the model's template.")
     text_column: str | None = option(None, "Column of plain text.")
     prompt_column: str | None = option(None, "Column of prompts.")
     completion_column: str | None = option(None, "Column of answers.")
@@ -101,8 +105,15 @@ class EvalSettings:
 
 
 @dataclass
-class RunSettings(EvalSettings, LoadSettings):
-    data: str = option("", "Training data: a file, a folder or a Hub id.")
+class SourceSettings:
+    data: list[str] = option([], "Training data: one or more files, folders or Hub ids.")
+    data_weights: list[float] = option(
+        [], "Each source's share of the rows, reached by repeating; by default its size."
+    )
+
+
+@dataclass
+class RunSettings(EvalSettings, SourceSettings, LoadSettings):
     method: str = option("auto", f"auto, or some of {', '.join(METHODS)} joined by +.")
     router: str = option("frozen", "Whether the existing routers train.", "frozen", "train")
     layers: str | None = option(None, "Limit the method to some layers, such as 0-3,20-23 or last:8.")

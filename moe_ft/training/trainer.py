@@ -10,6 +10,8 @@ from transformers.trainer_jit_checkpoint import JITCheckpointCallback
 
 from moe_ft.adapter import MoEAdapter
 from moe_ft.data.examples import Examples
+from moe_ft.data.mix import load_data
+from moe_ft.data.sources import several_sources
 from moe_ft.errors import UserError
 from moe_ft.example import Example, shared_length
 from moe_ft.model import ranks
@@ -17,11 +19,12 @@ from moe_ft.model.runner import Runner
 from moe_ft.progress import say
 from moe_ft.retention.replay import replay_budget
 from moe_ft.routing.editing import has_constant_weights, trainable_router_tensors
-from moe_ft.training.arguments import MoETrainingArguments, encoder_for
+from moe_ft.training.arguments import MoETrainingArguments
 from moe_ft.training.batches import ExampleLoader, count_steps, examples_per_step
 from moe_ft.training.controls import retention_callbacks, routing_callbacks
+from moe_ft.training.encoding import encoder_for, length_limit
 from moe_ft.training.flags import check_arguments, check_data
-from moe_ft.training.memory_plan import fit_to_memory
+from moe_ft.training.memory_plan import LoadedPlan, fit_to_memory
 from moe_ft.training.saving import SavingTrainer
 
 # A given --learning_rate is for the first of these pieces that trains, and the rest keep their ratio to it.
@@ -58,9 +61,13 @@ class MoETrainer(SavingTrainer):
         check_arguments(args)
         self.adapter = MoEAdapter.of(model)
         model = self.adapter.model
-        self.encoder = encoder_for(processing_class, args)
-        data = self.encoder.load(train_dataset)
-        check_data(args, len(data), has_eval_data=eval_dataset is not None)
+        self.encoder = encoder_for(processing_class, args, length_limit(model.config, LoadedPlan(model, args).fits))
+        sources = several_sources(train_dataset)
+        loaded = load_data(self.encoder, sources, evaluation=eval_dataset)
+        data = loaded.train
+        check_data(args, data.row_count, has_eval_data=loaded.test is not None)
+        if isinstance(self.encoder.tokenizer.chat_template, str):
+            self.adapter.config.chat_template = self.encoder.tokenizer.chat_template
         self._prepared = False
         self._has_replay = False
         use_cache = getattr(model.config, "use_cache", None)
@@ -68,8 +75,9 @@ class MoETrainer(SavingTrainer):
             model=model,
             args=args,
             train_dataset=data,
-            eval_dataset=None if eval_dataset is None else self.encoder.load(eval_dataset),
-            processing_class=processing_class,
+            eval_dataset=loaded.test,
+            processing_class=self.encoder.tokenizer if args.chat_template else processing_class,
+            sources=(*sources, eval_dataset),
             callbacks=[*routing_callbacks(args, data, model), *(callbacks or [])],
             **options,
         )
@@ -88,10 +96,10 @@ class MoETrainer(SavingTrainer):
     def planned_work(self) -> tuple[int, int]:
         """The run's steps, and about how many tokens it will compute once shared prefixes are left out."""
         args, data = self.args, self.train_dataset
-        steps, per_step = count_steps(len(data), args), examples_per_step(args)
+        steps, per_step = count_steps(data.row_count, args), examples_per_step(args)
         sample = data.shuffled()[:64]
         shared = min(shared_length(example.ids, sample[0].ids) for example in sample) if len(sample) > 1 else 0
-        return steps, int(steps * min(per_step, len(data)) * max(data.lengths.mean() - shared, 1))
+        return steps, int(steps * min(per_step, data.row_count) * max(data.row_lengths.mean() - shared, 1))
 
     def prepare_retention(self, also: list[Examples] | None = None, measured: list[Examples] | None = None) -> None:
         """Sample and read the replay, unless the adapter already has. `also` is replayed too; `measured` never is."""
@@ -231,7 +239,7 @@ class MoETrainer(SavingTrainer):
         self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval"
     ) -> dict[str, float]:
         """The loss per labelled token."""
-        examples = self.eval_dataset if eval_dataset is None else self.encoder.load(eval_dataset)
+        examples = self.eval_dataset if eval_dataset is None else self.encoder.load(eval_dataset, evaluation=True)
         if examples is None:
             raise UserError("There is no evaluation data.")
         metrics = {f"{metric_key_prefix}_loss": self.runner.mean_loss(examples, self.args.per_device_eval_batch_size)}

@@ -129,7 +129,10 @@ class Script:
         answer = answer.removesuffix(chat.surplus).rstrip()
         if "tool_calls" in message and not answer.endswith(terminator):
             return answer + self._missing_after_call(answer, context, message)
-        return answer if chat.closes_answers else answer + terminator
+        if not chat.closes_answers:
+            return answer + terminator
+        # Under another model's template, the terminator may be plain text to this tokenizer.
+        return answer if terminator in chat.own_tokens else answer + (chat.tokenizer.eos_token or "")
 
     def _missing_after_call(self, answer: str, context: list[Message], message: Message) -> str:
         """Nothing where calls have a stop token of their own."""

@@ -28,6 +28,7 @@ def canonical(name: object) -> str:
     return re.sub(r"(?<=[a-z])(?=[A-Z])|[\s-]+", "_", str(name).strip()).lower()
 
 
+@lru_cache(maxsize=4096)
 def is_metadata(name: str) -> bool:
     return _METADATA.fullmatch(name) is not None
 
@@ -67,7 +68,9 @@ class Fields:
     def find(self, *names: str) -> str | None:
         """The first of `names` that holds something, or else the first that is there at all."""
         present = [name for name in names if name in self._left]
-        return next((name for name in present if not is_blank(self._left[name])), next(iter(present), None))
+        if len(present) > 1:
+            present.sort(key=lambda name: is_blank(self._left[name]))
+        return present[0] if present else None
 
     def take(self, *names: str) -> Json:
         """The value of the field that `find` gives, or None."""

@@ -18,6 +18,7 @@ _ROLES: dict[str, Role] = {
     **dict.fromkeys(("assistant", "gpt", "model", "bot", "function_call", "tool_call"), "assistant"),
     **dict.fromkeys(("tool", "observation", "function", "tool_response", "function_response", "ipython"), "tool"),
 }
+_USUAL = ("system", "user", "assistant")
 _CALLING_ROLES = ("function_call", "tool_call")  # their content is the call
 _CONTENT = ("content", "value", "parts", "text", "refusal")
 _REASONING = ("reasoning_content", "reasoning", "thinking")
@@ -40,6 +41,9 @@ def read_turns(value: Json, padded: bool) -> list[Turn]:
         raise UserError("a conversation must be a list of turns, each with a role and content.")
     turns: list[Turn] = []
     for item in items:
+        if type(item) is dict and len(item) == 2 and type(item.get("content")) is str and item.get("role") in _USUAL:
+            turns.append(Turn(item["role"], text_of(item["content"])))  # most turns, at a tenth of the cost
+            continue
         fields = Fields(decoded(item, "a turn"), "a turn", padded)
         if "human" in fields and "assistant" in fields:  # ms-swift's rounds
             turns += [Turn("user", fields.take_text("human")), Turn("assistant", fields.take_text("assistant"))]
