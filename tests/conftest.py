@@ -2,6 +2,7 @@ import os
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tiny models gain nothing from threads, and workers would fight
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 import argparse
 import json
@@ -40,6 +41,11 @@ def base(tmp_path_factory):
 @pytest.fixture(scope="session")
 def data(tmp_path_factory):
     return write_rows(tmp_path_factory.mktemp("data") / "rows.jsonl", chat_rows())
+
+
+@pytest.fixture(scope="session")
+def unseen(tmp_path_factory):
+    return write_rows(tmp_path_factory.mktemp("unseen") / "rows.jsonl", chat_rows(8, seed=1))
 
 
 @pytest.fixture

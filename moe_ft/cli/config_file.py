@@ -26,6 +26,8 @@ class ConfigFile:
             raise UserError(f"{path} sets `config`, but one file cannot include another.")
         flags = [word.removeprefix("--").partition("=")[0] for word in overridden if word.startswith("--")]
         replaced = {_OTHER_NAMES.get(flag, flag) for flag in flags}
+        if "num_train_epochs" in replaced:
+            replaced.add("max_steps")  # which would override the epochs that were asked for
         self.settings = {name: node for name, node in settings.items() if _OTHER_NAMES.get(name, name) not in replaced}
         self.recorded_flags = frozenset(self.settings if settings.keys() >= _KEYS_OF_A_RECORD else ())
 

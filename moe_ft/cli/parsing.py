@@ -11,6 +11,15 @@ T = TypeVar("T")
 BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
 
+class _OneSource(argparse.Action):
+    """A second source would silently take the place of the first."""
+
+    def __call__(self, parser: argparse.ArgumentParser, parsed: argparse.Namespace, value: object, *_: object) -> None:  # type: ignore[override]
+        if getattr(parsed, self.dest) not in (None, "self", "none", value) and value not in ("self", "none"):
+            parser.error(f"--{self.dest} takes one source. Put several files in a folder")
+        setattr(parsed, self.dest, value)
+
+
 class Parser(argparse.ArgumentParser):
     """Reads torch-free dataclasses, so that help and mistakes come back at once."""
 
@@ -27,6 +36,8 @@ class Parser(argparse.ArgumentParser):
                 extra |= {"nargs": "+", "action": "extend", "default": None}
             elif value_type is bool:
                 extra |= SWITCH
+            elif item.name in ("eval_data", "replay"):
+                extra |= {"action": _OneSource}
             shown = f" Default: {item.default}." if extra["default"] not in (None, "") else ""
             self.add_argument(f"--{item.name}", help=item.metadata["help"] + shown, **extra)
 

@@ -199,10 +199,10 @@ def announce(name: str, examples: Examples) -> None:
 
 
 def load_examples(
-    source: Source, tokenizer: PreTrainedTokenizerBase, max_length: int | None = None, **columns: str
+    source: Source, tokenizer: PreTrainedTokenizerBase, max_length: int | None = None, **columns: Json
 ) -> Examples:
     """Tokenise a file, folder, Hub id, `datasets.Dataset` or list of rows. `columns` are `text`, `prompt`,
-    `completion` and `messages`. `Example.to_row` gives the `input_ids` and `labels` that other trainers take."""
+    `completion`, `messages` and `ignore`. `Example.to_row` gives `input_ids` and `labels` for other trainers."""
     encoder = Encoder(tokenizer, max_length, Columns(**columns))
     examples = encoder.load(source)
     encoder.require_named_columns()

@@ -10,7 +10,8 @@ from pathlib import Path
 
 from moe_ft.data.arrow import read_parquet
 from moe_ft.data.conversation import Json, Notes
-from moe_ft.data.layouts.fields import is_metadata
+from moe_ft.data.layouts import is_meaningful
+from moe_ft.data.layouts.fields import canonical, is_metadata
 from moe_ft.data.layouts.turns import are_turns
 from moe_ft.data.rows import Part, Row, file_type, numbered, open_text
 from moe_ft.data.splits import split_of
@@ -89,6 +90,10 @@ def _json_parts(path: Path, notes: Notes) -> list[Part]:
     if not holders:
         return [Part("", partial(numbered, path, _frame_rows(path, content) or [content]))]
     for key in content.keys() - {*holders, "schema"}:  # pandas' `table` layout has a schema
+        if is_meaningful(canonical(key)):
+            raise UserError(
+                f"{path}: the answers may depend on `{key}`, which lies outside the rows. Put it in each row."
+            )
         if not is_metadata(key):
             notes[f"files with the key `{key[:40]}`, which is not used"] += 1
     return [Part(key if splits else "", partial(numbered, f"{path}, `{key}`", content[key])) for key in holders]

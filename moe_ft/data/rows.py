@@ -2,6 +2,7 @@
 
 import bz2
 import gzip
+import io
 import lzma
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -11,7 +12,20 @@ from typing import TextIO
 from moe_ft.data.conversation import Json
 
 Row = tuple[str, Json]  # its place, for messages, and its content
-DECOMPRESSORS: dict[str, Callable[..., TextIO]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+
+
+def _open_zstandard(path: Path, _mode: str, encoding: str, errors: str) -> TextIO:
+    import pyarrow
+
+    return io.TextIOWrapper(pyarrow.input_stream(path, "zstd"), encoding, errors)
+
+
+DECOMPRESSORS: dict[str, Callable[..., TextIO]] = {
+    ".gz": gzip.open,
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+    ".zst": _open_zstandard,
+}
 
 
 @dataclass(frozen=True)

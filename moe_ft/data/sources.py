@@ -5,14 +5,16 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import islice
 from pathlib import Path
 
 from moe_ft.data.arrow import dataset_rows
 from moe_ft.data.conversation import Json, Notes
 from moe_ft.data.files import DOCUMENT_TYPES, FILE_TYPES, file_parts
 from moe_ft.data.rows import Part, Row, file_type
-from moe_ft.data.splits import Split, split_of
+from moe_ft.data.splits import Split, split_of, without_split
 from moe_ft.errors import UserError, first_line
+from moe_ft.files import STATE_FOLDER
 
 Source = str | Path | Mapping[str, Iterable[Json]] | Iterable[Json]
 _NEVER_DATA = re.compile(
@@ -55,7 +57,7 @@ def open_source(source: Source) -> Splits:
     if path.is_dir():
         return _divided(name, _folder_parts(path, notes), notes)
     if path.exists():
-        return _divided(name, file_parts(path, notes), notes)
+        return _divided(name, _by_split_column(file_parts(path, notes)), notes)
     if _is_file(name) or name.startswith((".", "/", "~")):
         raise UserError(f"{source} does not exist.")
     return _divided(name, _hub_parts(name), notes)
@@ -81,7 +83,7 @@ def _hub_parts(source: str) -> list[Part]:
         dataset = datasets.load_dataset(name, *rest[:-1], split=rest[-1] or None if rest else None)
     except (OSError, ValueError) as error:
         raise UserError(f"{source} is neither a file nor a Hub data set that loads: {first_line(error)}") from error
-    return _dataset_parts(source, dataset)
+    return _by_split_column(_dataset_parts(source, dataset))
 
 
 def _is_saved_dataset(folder: Path) -> bool:
@@ -89,13 +91,24 @@ def _is_saved_dataset(folder: Path) -> bool:
     return saved or (folder / "dataset_dict.json").exists()
 
 
+def _files_under(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
+    """Links are followed. Hidden files are passed over, and so are runs and models that were saved among the data."""
+    for path in sorted(folder.iterdir()):
+        if path.name.startswith("."):
+            continue
+        if path.is_file():
+            yield path
+        elif path.is_dir() and path.resolve() not in above | {folder.resolve()}:
+            is_model = (path / STATE_FOLDER).exists() or any(path.glob("*.safetensors"))
+            yield from () if is_model else _files_under(path, above | {folder.resolve()})
+
+
 def _folder_parts(folder: Path, notes: Notes) -> list[Part]:
     if _is_saved_dataset(folder):
         import datasets
 
         return _dataset_parts(folder, datasets.load_from_disk(folder))
-    found = {file.relative_to(folder).as_posix(): file for file in sorted(folder.rglob("*")) if file.is_file()}
-    visible = {name: file for name, file in found.items() if "/." not in f"/{name}"}
+    visible = {file.relative_to(folder).as_posix(): file for file in _files_under(folder)}
     files = {
         name: file
         for name, file in visible.items()
@@ -105,7 +118,11 @@ def _folder_parts(folder: Path, notes: Notes) -> list[Part]:
         files = {name: file for name, file in files.items() if not _ABOUT_THE_DATA.fullmatch(file.name.lower())}
     if not files:
         raise UserError(f"{folder} holds no data files ({', '.join(FILE_TYPES)}).")
-    _list(notes, "files skipped", [name for name in visible if name not in files])
+    skipped = [name for name in visible if name not in files]
+    unread = [name for name in skipped if split_of(name.partition(".")[0], exact=True) == "train"]
+    if unread and "train" not in map(split_of, files):
+        raise UserError(f"{folder / unread[0]}: unknown file type. moe_ft reads {', '.join(FILE_TYPES)}.")
+    _list(notes, "files skipped", skipped)
     return [
         replace(part, name=f"{name}/{part.name}".rstrip("/"))
         for name, file in files.items()
@@ -113,13 +130,41 @@ def _folder_parts(folder: Path, notes: Notes) -> list[Part]:
     ]
 
 
+def _by_split_column(parts: list[Part]) -> list[Part]:
+    """One table whose rows name their own split."""
+
+    def named(row: Json) -> Split | None:
+        return split_of(str(row.get("split")), exact=True) if isinstance(row, Mapping) else None
+
+    def rows_in(split: Split) -> Iterator[Row]:
+        return ((place, row) for place, row in parts[0].rows() if (named(row) or "train") == split)
+
+    if len(parts) != 1 or not any(named(row) for _, row in islice(parts[0].rows(), 1)):
+        return parts
+    splits = sorted({named(row) or "train" for _, row in parts[0].rows()})
+    return [Part(split, partial(rows_in, split)) for split in splits] if len(splits) > 1 else parts
+
+
+def _split_of_part(part: Part, training: list[Part]) -> Split | None:
+    """None for a part that is neither trained nor evaluated on. `training` are the parts that are named as such."""
+    if not training:  # only a bare name counts, and among documents not even that
+        return (not part.is_document and split_of(part.name, exact=True)) or "train"
+    if part.is_document:
+        has_sibling = any(without_split(part.name) == without_split(other.name) for other in training)
+        beside_rows = not any(other.is_document for other in training)
+        return split_of(part.name, exact=not has_sibling) or (None if beside_rows else "train")
+    return split_of(part.name) or (None if part.is_named_split else "train")
+
+
 def _divided(name: str, parts: list[Part], notes: Notes) -> Splits:
-    """Beside a part named as training data, any mention of another split counts. Elsewhere, only a bare name does."""
-    has_train = any(split_of(part.name, exact=part.is_document) == "train" for part in parts)
+    training = [part for part in parts if split_of(part.name) == "train"]
+    if all(part.is_document for part in parts):
+        # "train timetable.md" is no split unless it has a sibling such as "test timetable.md".
+        others = [without_split(part.name) for part in parts if split_of(part.name) in ("validation", "test")]
+        training = [part for part in training if without_split(part.name) in others]
     by_split: dict[Split | None, list[Part]] = {"train": [], "validation": [], "test": [], None: []}
     for part in parts:
-        split = None if part.is_document and not has_train else split_of(part.name, part.is_document or not has_train)
-        by_split[split or (None if part.is_named_split and has_train else "train")].append(part)
+        by_split[_split_of_part(part, training)].append(part)
     if not by_split["train"]:
         return Splits(name, parts, notes=notes)
     train, evaluation = by_split["train"], by_split["validation"] or by_split["test"]

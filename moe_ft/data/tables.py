@@ -6,11 +6,14 @@ import re
 from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import TextIO
+from typing import TYPE_CHECKING, TextIO
 from zipfile import BadZipFile
 
 from moe_ft.data.rows import Part, Row, open_text
 from moe_ft.errors import UserError, first_line
+
+if TYPE_CHECKING:
+    from openpyxl.cell.read_only import ReadOnlyCell
 
 MAX_CELL_CHARACTERS = 1 << 26
 _QUOTED_FOR_A_REASON = re.compile(r'"(?=.*[",;].*")(?:[^"]|"")*"')
@@ -25,7 +28,7 @@ def read_delimited(path: Path, prefers_tabs: bool) -> Iterator[Row]:
         delimiter = max("\t,;|" if prefers_tabs else ",;\t|", key=first.count)
         header = next(lines, "") if declared else first
         quoting = csv.QUOTE_NONE if delimiter == "\t" and _quotes_are_text(header, lines) else csv.QUOTE_MINIMAL
-        file.seek(0)
+    with open_text(path) as file:
         # Spaces after the delimiter are padding if the header has them too, and otherwise may be indentation.
         dialect = {"delimiter": delimiter, "quoting": quoting, "skipinitialspace": f"{delimiter} " in header}
         records = _records(path, file, dialect)
@@ -101,7 +104,7 @@ def workbook_parts(path: Path) -> list[Part]:
     def rows(title: str) -> Iterator[Row]:
         sheet = workbook[title]
         sheet.reset_dimensions()  # some programs record too small a range
-        numbered = enumerate(sheet.iter_rows(values_only=True), 1)
+        numbered = enumerate(sheet.iter_rows(), 1)
         records = ((f"{path}, sheet {title}, row {n}", list(map(_cell_text, cells))) for n, cells in numbered)
         return _under_header(records, "Put the header first.")
 
@@ -109,7 +112,15 @@ def workbook_parts(path: Path) -> list[Part]:
     return [Part(title, partial(rows, title)) for title in visible]
 
 
-def _cell_text(value: object) -> str:
+def _cell_text(cell: "ReadOnlyCell") -> str:
+    """As the sheet shows it, for the formats that change a value's meaning. An error such as #N/A is blank."""
+    value, shown_as = cell.value, cell.number_format or ""
+    if value is None or cell.data_type == "e":
+        return ""
     if isinstance(value, datetime.datetime) and value.time() == datetime.time():
-        value = value.date()
-    return "" if value is None else str(value)
+        return str(value.date())
+    if cell.data_type == "n" and (style := re.fullmatch(r"(0+)(?:\.(0+))?(%?)", shown_as)):
+        digits, decimals = len(style[1]), len(style[2] or "")
+        number = value * 100 if style[3] else value
+        return f"{number:0{digits + decimals + bool(decimals)}.{decimals}f}{style[3]}"
+    return str(value)

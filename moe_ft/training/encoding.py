@@ -21,7 +21,11 @@ def encoder_for(tokenizer: PreTrainedTokenizerBase, settings: DataSettings, limi
         tokenizer = copy.copy(getattr(tokenizer, "tokenizer", tokenizer))
         tokenizer.chat_template = _read_template(settings.chat_template)
     columns = Columns(
-        settings.text_column, settings.prompt_column, settings.completion_column, settings.messages_column
+        settings.text_column,
+        settings.prompt_column,
+        settings.completion_column,
+        settings.messages_column,
+        settings.ignore_columns,
     )
     encoder = Encoder(tokenizer, settings.max_length, columns, settings.template_date, limit)
     if settings.chat_template:

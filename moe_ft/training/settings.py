@@ -72,6 +72,7 @@ class DataSettings:
     prompt_column: str | None = option(None, "Column of prompts.")
     completion_column: str | None = option(None, "Column of answers.")
     messages_column: str | None = option(None, "Column of conversations.")
+    ignore_columns: list[str] = option([], "Columns to leave out, whatever they seem to mean.")
     template_date: str | None = option(None, "The date (YYYY-MM-DD) that chat templates see; by default today.")
 
 

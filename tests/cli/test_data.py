@@ -119,6 +119,7 @@ def test_a_terminator_that_is_no_token_is_followed_by_the_end_token():
     "flags, cause",
     [
         ("--text_column body", "--text_column body"),
+        ("--eval_data a.jsonl --eval_data b.jsonl", "--eval_data takes one source"),
         ("--data_weights 1 2", "each of the 1 sources"),
         ("--report false --eval_strategy steps", "needs evaluation data"),
     ],

@@ -11,6 +11,8 @@ import torch
 from transformers import TrainerCallback, TrainingArguments
 
 from moe_ft import MoEAdapter, MoETrainer, MoETrainingArguments, UserError
+from moe_ft.data.examples import Examples
+from moe_ft.example import Example
 from moe_ft.training import trainer as trainer_module
 from moe_ft.training.batches import GlobalBatches
 from moe_ft.training.flags import check_data
@@ -193,10 +195,14 @@ def test_harmless_flags_keep_the_result(result_of):
     assert torch.equal(result_of(KEEPS_THE_RESULT), result_of(""))
 
 
-def test_flags_for_logs_and_evaluation_show_in_the_metrics(train, data, tmp_path):
+def test_flags_for_logs_and_evaluation_show_in_the_metrics(train, unseen, tmp_path):
     flags = "--logging_strategy no --logging_first_step --include_num_input_tokens_seen --skip_memory_metrics false"
     train(
-        tmp_path, PLAIN, flags, "--eval_on_start --eval_strategy steps --eval_steps 1 --eval_delay 2 --eval_data", data
+        tmp_path,
+        PLAIN,
+        flags,
+        "--eval_on_start --eval_strategy steps --eval_steps 1 --eval_delay 2 --eval_data",
+        unseen,
     )
     lines = [json.loads(line) for line in (tmp_path / "metrics.jsonl").read_text().splitlines()]
     assert [line["step"] for line in lines if "eval_loss" in line] == [0, 2, 3]
@@ -204,8 +210,8 @@ def test_flags_for_logs_and_evaluation_show_in_the_metrics(train, data, tmp_path
     assert lines[-1]["num_input_tokens_seen"] > 0 and "train_mem_cpu_peaked_delta" in lines[-1]
 
 
-def test_the_best_checkpoint_is_by_loss_unless_told(train, data, tmp_path):
-    train(tmp_path, PLAIN, "--save_strategy best --eval_strategy steps --eval_steps 3 --eval_data", data)
+def test_the_best_checkpoint_is_by_loss_unless_told(train, unseen, tmp_path):
+    train(tmp_path, PLAIN, "--save_strategy best --eval_strategy steps --eval_steps 3 --eval_data", unseen)
     assert (tmp_path / "checkpoint-3").is_dir()
 
 
@@ -227,7 +233,7 @@ def test_flags_for_memory_and_loading_act(tmp_path, monkeypatch):
 
 
 def test_the_evaluation_batch_size_limits_a_pass(tmp_path):
-    trainer, passes = make_trainer(tmp_path, chat_rows(7), per_device_eval_batch_size=3), []
+    trainer, passes = make_trainer(tmp_path, chat_rows(7, seed=1), per_device_eval_batch_size=3), []
     whole = trainer.runner.mean_loss(trainer.eval_dataset)
     trainer.adapter.layers[0].decoder.register_forward_hook(lambda *_: passes.append(1))
     assert trainer.evaluate()["eval_loss"] == pytest.approx(whole) and len(passes) == 3
@@ -244,6 +250,7 @@ def test_sigterm_still_stops_a_run_with_jit_checkpoints(tmp_path):
 
 def test_grouping_by_length_makes_even_steps_of_every_example(tmp_path):
     lengths = np.random.default_rng(0).integers(1, 1000, 803)
+    examples = Examples.store(Example.of(range(length)) for length in lengths)
 
     def steps(batch_size, accumulation, epoch=0):
         args = MoETrainingArguments(
@@ -252,7 +259,7 @@ def test_grouping_by_length_makes_even_steps_of_every_example(tmp_path):
             per_device_train_batch_size=batch_size,
             gradient_accumulation_steps=accumulation,
         )
-        batches = GlobalBatches(lengths, args)
+        batches = GlobalBatches(examples, args)
         batches.set_epoch(epoch)
         return list(batches)
 
@@ -279,7 +286,7 @@ def test_the_trainer_makes_the_same_checks(settings, cause, tmp_path):
 
 
 def test_one_whole_batch_is_enough(tmp_path):
-    check_data(MoETrainingArguments(tmp_path, dataloader_drop_last=True), example_count=8, has_eval_data=False)
+    check_data(MoETrainingArguments(tmp_path, dataloader_drop_last=True), row_count=8, has_eval_data=False)
 
 
 def test_evaluation_uses_the_held_out_rows_and_needs_some(train, base, data, tmp_path, refused):

@@ -5,7 +5,9 @@ import tracemalloc
 
 import datasets
 import numpy as np
+import openpyxl
 import pandas
+import pyarrow
 import pytest
 
 from moe_ft import UserError, load_examples
@@ -97,6 +99,22 @@ def test_compressed_files_and_workbooks(name, tmp_path):
         (frame.to_csv if "csv" in name else frame.to_excel)(path)  # with pandas' unnamed index column
     assert read(path)[0] == read(tmp_path)[0] == TEXT
     assert not load_examples(path, tiny_tokenizer()).notes
+
+
+def test_zstandard(tmp_path):
+    with pyarrow.output_stream(tmp_path / "a.csv.zst") as file:
+        file.write(write_table(tmp_path / "a.csv").read_bytes())
+    assert read(tmp_path / "a.csv.zst")[0] == TEXT
+
+
+def test_a_workbooks_cells_are_read_as_shown(tmp_path):
+    workbook = openpyxl.Workbook()
+    workbook.active.append(["prompt", "completion"])
+    for row, (value, style) in enumerate([(501, "00000"), (0.15, "0%"), (1.5, "0.00"), ("#N/A", "General")], 2):
+        workbook.active.append(["q", value])
+        workbook.active.cell(row, 2).number_format = style
+    workbook.save(tmp_path / "a.xlsx")
+    assert read(tmp_path / "a.xlsx")[1] == ["00501<|end|>", "15%<|end|>", "1.50<|end|>"]
 
 
 def test_class_numbers_become_names_and_unlabelled_rows_are_counted(tmp_path):

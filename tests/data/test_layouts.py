@@ -178,6 +178,14 @@ Q, A, B = turn("user", "q"), turn("assistant", "a"), turn("assistant", "b")
         ({"messages": [Q, A], "rejected_response": "b"}, "U:q|A:[a|]"),
         ({"input": {"messages": [Q]}, "preferred_output": [A], "non_preferred_output": [B]}, "U:q|A:[a|]"),
         ({"chosen": "\n\nHuman: q\n\nAssistant: a", "rejected": "\n\nHuman: q\n\nAssistant: b"}, "U:q|A:[a|]"),
+        ({"prompt": str([Q]), "completion": str([A])}, "U:q|A:[a|]"),
+        ({"chosen": str([Q, A]), "rejected": json.dumps([Q, B])}, "U:q|A:[a|]"),
+        ({"question": "q", "answers": str({"text": ["a"]})}, "U:q|A:[a|]"),
+        ({"text": "It is a. What?", "question": "What?", "answer": "a"}, "U:It is a. What?|A:[a|]"),
+        ({"question": "q", "option1": "x", "option2": "y", "answer": "2"}, "U:q\n\n1: x\n2: y|A:[2|]"),
+        ({"conversation": [{"input": "q", "output": "a"}]}, "U:q|A:[a|]"),
+        ({"conversations": ["q", "a"]}, "U:q|A:[a|]"),
+        ({"prompt": "q", "completion": "a<|end|>\n"}, "U:q|A:[a|]"),
         ({"input_ids": [65, 66, 67], "completion_mask": [0, 0, 1]}, "ab[c]"),
         ({"input_ids": [0, 65, 66, 67], "attention_mask": [0, 1, 1, 1], "labels": [0, 65, -100, 67]}, "ab[c]"),
     ],
@@ -189,6 +197,7 @@ def test_what_a_row_trains(row, expected):
 def test_named_columns():
     assert shown({"Q": "q", "A": 7, "context": "c"}, prompt="q", completion="a") == "U:c\n\nq|A:[7|]"
     assert shown({"body": "plain", "label": 1}, text="body") == "p[lain|]"
+    assert shown({"prompt": "q", "completion": "a", "context": "c"}, ignore=["Context"]) == "U:q|A:[a|]"
     for columns in ({"text": "body"}, {"messages": "chat"}, {"prompt": "text", "completion": "answer"}):
         with pytest.raises(UserError, match="No row was read by --"):
             shown({"text": "plain"}, **columns)
@@ -201,6 +210,8 @@ def test_named_columns():
         ({"messages": [Q, A], "images": ["quay.jpg"]}, "`images`, and only text"),
         ({"messages": [turn("user", [{"type": "image_url", "image_url": {}}]), A]}, "only text"),
         ({"contents": [{"role": "user", "parts": [{"inlineData": {}}]}]}, "only text"),
+        ({"question": "q", "answer": "a", "image_path": "y.png"}, "`image_path`, and only text"),
+        ({"prompt": "q", "completion": "a", "target_language": "fr"}, "--ignore_columns target_language"),
         ({"messages": [Q, A], "choices": ["x", "y"]}, "may depend on `choices`"),
         ({"messages": [Q, A], "instruction": "Be rude"}, "may depend on `instruction`"),
         ({"messages": [Q, A | {"weight": 0.5}]}, "`weight` is 0.5"),
@@ -223,7 +234,7 @@ def test_a_row_that_would_train_something_else_is_refused(row, cause):
 
 def test_whatever_is_left_out_is_counted():
     rows = [
-        {"prompt": "q", "completion": "a", "rating": 4, "id": 1},
+        {"prompt": "q", "completion": "a", "rating": 4, "id": 1, "title": "t"},
         {"prompt": "q", "completion": float("nan")},
         {"prompt": None, "completion": "a"},
         {"prompt": "q", "completion": "a", "label": False},
@@ -233,6 +244,7 @@ def test_whatever_is_left_out_is_counted():
     ]
     assert load_examples(rows, tiny_tokenizer()).notes == {
         "rows with the column `rating`, which is not used": 1,
+        "rows with the column `title`, which is not used": 1,
         "rows dropped: blank, or without an answer to learn": 2,
         "rows dropped: marked as not to be learned": 2,
         "conversations with turns after their last answer, which are left out": 1,

@@ -22,7 +22,14 @@ def names(tokenizer, examples):
 
 def sources_with_splits(folder):
     splits = {"train": rows("a", 3), "validation": rows("b", 2), "test": rows("c", 1)}
-    for layout in ("flat/{}.jsonl", "shards/data/{}-00000-of-00001.jsonl", "nested/{}/x.jsonl", "named/my_{}_v2.jsonl"):
+    for layout in (
+        "flat/{}.jsonl",
+        "shards/data/{}-00000-of-00001.jsonl",
+        "nested/{}/x.jsonl",
+        "named/my_{}_v2.jsonl",
+        "outer/training_data/{}.jsonl",
+        "joined/{}set.jsonl",
+    ):
         for split, own in splits.items():
             (folder / layout.format(split)).parent.mkdir(parents=True, exist_ok=True)
             write_rows(folder / layout.format(split), own)
@@ -33,6 +40,8 @@ def sources_with_splits(folder):
     with pandas.ExcelWriter(folder / "all.xlsx") as workbook:
         for split, own in splits.items():
             pandas.DataFrame(own).to_excel(workbook, sheet_name=split.title())
+    marked = [row | {"split": split} for split, own in splits.items() for row in own]
+    yield write_rows(folder / "marked.jsonl", marked)
     yield from (dictionary, folder / "saved", folder / "all.json", folder / "all.xlsx")
 
 
@@ -42,6 +51,26 @@ def test_splits_are_trained_and_evaluated_apart(tokenizer, tmp_path):
         assert (names(tokenizer, data.train), names(tokenizer, data.test)) == (["a"] * 3, ["b"] * 2), source
         assert any(note.startswith("files or splits not used") for note in data.train.notes)
         assert names(tokenizer, Encoder(tokenizer).load(source, evaluation=True)) == ["b"] * 2
+
+
+def test_documents_are_splits_only_by_matching_names(tokenizer, tmp_path):
+    for name in ("wiki.train.txt", "wiki.test.txt", "unit test tips.txt"):
+        (tmp_path / name).write_text(name)
+    data = load_data(Encoder(tokenizer), [tmp_path])
+    assert (len(data.train), names(tokenizer, data.test)) == (2, ["iki.test.txt"])
+
+
+def test_a_folder_follows_links_and_passes_over_runs(tokenizer, tmp_path):
+    for folder in ("data/run/.moe_ft", "elsewhere"):
+        (tmp_path / folder).mkdir(parents=True)
+    write_rows(tmp_path / "data/run/metrics.jsonl", [{"loss": 1}])
+    write_rows(tmp_path / "elsewhere/b.jsonl", rows("b", 1))
+    (tmp_path / "data/more").symlink_to(tmp_path / "elsewhere")
+    (tmp_path / "data/loop").symlink_to(tmp_path / "data")
+    assert names(tokenizer, load_examples(tmp_path / "data", tokenizer)) == ["b"]
+    (tmp_path / "data/train.7z").write_bytes(b"")
+    with pytest.raises(UserError, match="train.7z: unknown file type"):
+        load_examples(tmp_path / "data", tokenizer)
 
 
 def test_rows_that_are_trained_on_leave_the_evaluation(tokenizer):

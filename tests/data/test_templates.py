@@ -169,8 +169,11 @@ def test_parallel_calls_and_the_text_beside_them_are_trained(name):
     assert all(text.count(word) == 1 for word in ("Orby", "Skell", "Looking", "Tables", "Both"))
 
 
-def test_calls_made_one_after_another_keep_their_own_results():
-    tokenizer = tokenizer_for("gptoss")
+@pytest.mark.parametrize(
+    "name, order", [("gptoss", ["Orby", "14:05", "Skell", "15:40"]), ("qwen3", ["Orby", "Skell", "14:05", "15:40"])]
+)
+def test_calls_keep_their_own_results(name, order):
+    tokenizer = tokenizer_for(name)
     messages = [
         turn("user", "?"),
         calling("Orby", "Skell"),
@@ -179,7 +182,7 @@ def test_calls_made_one_after_another_keep_their_own_results():
         turn("assistant", "!"),
     ]
     prompt, _ = answers(tokenizer, load_examples([{"messages": messages}], tokenizer))[-1]
-    assert re.findall(r"Orby|Skell|14:05|15:40", tokenizer.decode(prompt)) == ["Orby", "14:05", "Skell", "15:40"]
+    assert re.findall(r"Orby|Skell|14:05|15:40", tokenizer.decode(prompt)) == order
 
 
 def test_text_that_has_no_place_beside_a_call_is_refused():

@@ -70,11 +70,18 @@ def test_only_the_runs_own_files_are_replaced(recorded, old, fresh, train):
     assert_identical(old, fresh)
 
 
-def test_rotation_and_the_budget_spare_the_users_files(train, tmp_path):
+@pytest.mark.parametrize(
+    "choice",
+    [
+        "--max_forgetting 10",
+        "--load_best_model_at_end --eval_strategy steps --eval_steps 2 --metric_for_best_model loss",
+    ],
+)
+def test_rotation_and_the_choice_of_a_step_spare_the_users_files(choice, train, tmp_path):
     mine = add_files(tmp_path, *MINE, "checkpoint-4/optimizer.pt")
-    best = "--load_best_model_at_end --eval_strategy steps --eval_steps 2 --metric_for_best_model loss"
-    flags = "--method lora --save_steps 2 --save_total_limit 1 --max_forgetting 10 --learning_rate 1e-2"
-    assert train(tmp_path, flags, best, OVERWRITE)["training"]["budget"]["met"]
+    flags = "--method lora --save_steps 2 --save_total_limit 1 --learning_rate 1e-2"
+    budget = train(tmp_path, flags, choice, OVERWRITE)["training"]["budget"]
+    assert budget["met"] if "forgetting" in choice else budget is None
     assert mine.items() <= contents(tmp_path).items()
     assert [file.parent.name for file in tmp_path.glob("checkpoint-*/trainer_state.json")] == ["checkpoint-6"]
 

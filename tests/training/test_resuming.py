@@ -47,7 +47,7 @@ def truncate(file):
     file.write_bytes(file.read_bytes()[:-10])
 
 
-@pytest.mark.parametrize("saving", ["--save_steps 100", "--save_strategy no"])
+@pytest.mark.parametrize("saving", ["--save_steps 100", "--save_strategy no --save_steps 100"])
 @pytest.mark.parametrize("ending, steps", [("--max_steps 4", 4), ("--stop_at_forgetting 1e-9 --forgetting_steps 3", 3)])
 def test_a_run_that_ended_trains_no_further(ending, steps, saving, train, tmp_path):
     train(tmp_path, PLAIN, ending, saving)
@@ -88,7 +88,7 @@ def test_a_trainer_that_ended_trains_no_further(stops_early, base, tmp_path):
 
 
 def test_a_trainer_does_not_start_over_on_a_result(base, tmp_path):
-    trainer = python_trainer(base, tmp_path, save_strategy="no")
+    trainer = python_trainer(base, tmp_path, save_strategy="no", save_steps=100)
     trainer.train(), trainer.save_model()
     with pytest.raises(UserError, match="no checkpoint to resume"):
         python_trainer(base, tmp_path).train(True)

@@ -15,13 +15,25 @@ _TAGGED_REASONING = re.compile(r"\s*(?:<think>(.*?)</think>|(.*?)\n</think>\n)\s
 
 
 def convert(conversation: Conversation, can: Abilities, notes: Notes) -> Conversation:
-    for step in (_tools, _documents, _instructions, _reasoning, _calls, _repeated_roles):
+    for step in (_spelled_ends, _tools, _documents, _instructions, _reasoning, _calls, _repeated_roles):
         conversation = step(conversation, can, notes)
     return conversation
 
 
 def _paragraphs(*texts: str) -> str:
     return "\n\n".join(filter(None, texts))
+
+
+def _spelled_ends(conversation: Conversation, can: Abilities, notes: Notes) -> Conversation:
+    """Some data ends each answer with the end token, which the template adds too."""
+    ends = tuple(filter(None, (can.chat.terminator, can.chat.tokenizer.eos_token)))
+    turns = list(conversation.turns)
+    for index, turn in enumerate(turns):
+        if turn.role == "assistant" and (text := turn.content.rstrip()).endswith(ends):
+            notes["answers that spell their end token, which is trained once"] += 1
+            turns[index] = replace(turn, content=text.removesuffix(ends[-1]).removesuffix(ends[0]))
+            conversation = replace(conversation, turns=tuple(turns))
+    return conversation
 
 
 def _tools(conversation: Conversation, can: Abilities, notes: Notes) -> Conversation:
@@ -137,7 +149,7 @@ def _paired(turns: Sequence[Turn], can: Abilities) -> list[Turn]:
             fits = call.id and (can.any_call_id or len(call.id) == 9 and call.id.isalnum())
             calls.append(call if fits else replace(call, id=f"call{count:05d}"))
         paired.append(replace(turn, calls=tuple(calls)))
-        unanswered = list(range(len(calls)))
+        unanswered, ordered = list(range(len(calls))), list[tuple[int, Turn]]()
         for result in results:
             by_id = [number for number in unanswered if result.call_id and turn.calls[number].id == result.call_id]
             by_name = [number for number in unanswered if turn.calls[number].name == result.name]
@@ -145,7 +157,9 @@ def _paired(turns: Sequence[Turn], can: Abilities) -> list[Turn]:
                 call = calls[candidates[0]]
                 unanswered.remove(candidates[0])
                 result = replace(result, call_id=call.id, name=result.name or call.name)
-            paired.append(result)
+            ordered.append((candidates[0] if candidates else len(calls), result))
+        # Most templates print no ids, so only their order ties results to calls.
+        paired += [result for _, result in sorted(ordered, key=lambda entry: entry[0])]
     return paired
 
 

@@ -71,18 +71,16 @@ class Renderer:
         return literal
 
     def _literal_turn(self, turn: Turn) -> Turn:
-        content, pattern = turn.content, self._from_inside
+        pattern = self._from_inside
         if turn.role in ("user", "tool"):
             pattern = self._from_outside
-        elif turn.role == "assistant":
-            content = content.removesuffix(self.chat.terminator or "")  # the template adds its own
-            if self.abilities.style.reasoning != "inline":
-                pattern = self._stray_closer  # or the template would take the text before it for reasoning
+        elif turn.role == "assistant" and self.abilities.style.reasoning != "inline":
+            pattern = self._stray_closer  # or the template would take the text before it for reasoning
         if not (turn.calls or turn.reasoning or pattern.search(turn.content)):
             return turn
         calls = [replace(call, arguments=_literal(call.arguments, self._from_outside)) for call in turn.calls]
         reasoning = _literal(turn.reasoning, pattern)
-        return replace(turn, content=_literal(content, pattern), reasoning=reasoning, calls=tuple(calls))
+        return replace(turn, content=_literal(turn.content, pattern), reasoning=reasoning, calls=tuple(calls))
 
 
 def _literal(value: Json, tokens: re.Pattern[str]) -> Json:

@@ -1,31 +1,32 @@
 """Recognises what a row is, and reads it."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from moe_ft.data.conversation import Conversation, Json, Notes, Preference, Rated, Text
 from moe_ft.data.layouts import surroundings
-from moe_ft.data.layouts.fields import Fields, canonical, is_blank, listed, mark_of, text_of
+from moe_ft.data.layouts.fields import Fields, canonical, is_blank, is_media, listed, mark_of, text_of
 from moe_ft.data.layouts.pairs import CHOICES, REQUESTS, read_named_pair, read_pair
 from moe_ft.data.layouts.parts import LEARNING_MARKS, TEXT_ONLY, plain_text
 from moe_ft.data.layouts.tokenised import read_tokenised
-from moe_ft.data.layouts.turns import MEDIA_FIELDS, read_turns
+from moe_ft.data.layouts.turns import read_turns
 from moe_ft.errors import UserError
 from moe_ft.example import Example
 
 Record = Text | Conversation | Preference | Rated | Example
 _CONVERSATIONS = ("messages", "conversations", "conversation", "contents", "chat")
 # A row is refused if one of these is left over, since the answer may depend on it.
-_MEANINGFUL = {
-    *set(REQUESTS) - {"user", "human"},  # which may also name a person
-    *CHOICES,
-    *surroundings.SYSTEM,
-    *surroundings.HISTORY,
-    *surroundings.CONTEXT,
-    *surroundings.REASONING,
-    *surroundings.REJECTED,
-    *("tools", "functions", "documents"),
-}
+_MEANINGFUL = re.compile(
+    "|".join(
+        {*REQUESTS, *CHOICES, *surroundings.SYSTEM, *surroundings.HISTORY, *surroundings.CONTEXT}
+        - {"user", "human"}  # which may also name a person
+        | {*surroundings.REASONING, *surroundings.REJECTED, "tools", "functions", "documents", "premise", "hypothesis"}
+        | {r"\w+_(context|reasoning|passage)", r"(source|target|src|tgt)_(text|lang|language)"}
+    )
+)
+# Beside plain text these describe it, and are no answer to it.
+_DESCRIPTIVE = re.compile(r"title|topic|subject|domain|(\w+_)?(source|date|time|year|language)")
 _NAME_YOURS = "Name yours with --text_column, --messages_column, or --prompt_column and --completion_column"
 
 
@@ -37,6 +38,7 @@ class Columns:
     prompt: str | None = None
     completion: str | None = None
     messages: str | None = None
+    ignore: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         if bool(self.prompt) != bool(self.completion):
@@ -44,7 +46,8 @@ class Columns:
 
     def named(self) -> dict[str, str]:
         """Each flag that was given, with the column's name as rows are searched for it."""
-        return {f"--{kind}_column": canonical(name) for kind, name in vars(self).items() if name}
+        kinds = ("text", "prompt", "completion", "messages")
+        return {f"--{kind}_column": canonical(getattr(self, kind)) for kind in kinds if getattr(self, kind)}
 
 
 def recognise(value: Json, columns: Columns, notes: Notes, used_flags: set[str]) -> Record | None:
@@ -52,6 +55,8 @@ def recognise(value: Json, columns: Columns, notes: Notes, used_flags: set[str])
     if isinstance(value, str):
         return Text(((text_of(value), True),))
     row = Fields(value)
+    for name in columns.ignore:
+        row.take(canonical(name))
     marks = [name for name in LEARNING_MARKS if name in row and name not in columns.named().values()]
     if not row.take_mark(*(name for name in marks if mark_of(row.peek(name)) is not None)):
         return None
@@ -144,23 +149,28 @@ _LAYOUTS: tuple[Callable[[Fields], Record | None], ...] = (
 )
 
 
+def is_meaningful(name: str) -> bool:
+    return _MEANINGFUL.fullmatch(name) is not None
+
+
 def _account_for(row: Fields, record: Record, is_named: bool, notes: Notes) -> None:
     left = row.left_over()
-    if left and isinstance(record, Text) and not is_named:
+    unknown = [name for name in left if not _DESCRIPTIVE.fullmatch(name)]
+    if unknown and isinstance(record, Text) and not is_named:
         raise UserError(
-            f"beside the text there is {', '.join(f'`{name[:40]}`' for name in left)}. To learn the text alone, pass "
-            f"--text_column text. To learn an answer to it, pass --prompt_column text --completion_column NAME."
+            f"beside the text there is {', '.join(f'`{name[:40]}`' for name in unknown)}. To learn the text alone, "
+            "pass --text_column text. To learn an answer to it, pass --prompt_column text --completion_column NAME."
         )
     conversation = sft_conversation(record)
     for name, value in left.items():
-        if conversation and name in MEDIA_FIELDS:
+        if conversation and is_media(name):
             raise UserError(f"the row has `{name}`, and {TEXT_ONLY}")
         if conversation and _repeats(value, conversation):
             continue
-        if conversation and name in _MEANINGFUL and any(turn.is_answer for turn in conversation.turns):
+        if conversation and is_meaningful(name) and any(turn.is_answer for turn in conversation.turns):
             raise UserError(
                 f"the answer may depend on `{name}`, which has no place in this row's layout. Put it into the "
-                "conversation, or rename the column."
+                f"conversation, or pass --ignore_columns {name}."
             )
         notes[f"rows with the column `{name[:40]}`, which is not used"] += 1
 

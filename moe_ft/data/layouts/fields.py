@@ -1,20 +1,23 @@
 """Keeps account of a row's fields, so that none is passed over in silence."""
 
+import ast
 import json
 import math
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import lru_cache
 
 from moe_ft.data.conversation import Json
 from moe_ft.errors import UserError
 
 _METADATA = re.compile(
-    r"|unnamed:_\d+|__index_level_\d+__|#|no\.?|row|meta|metadata|split|dump|channel|title|author|annotator|topic|tags"
-    r"|subject|domain|subset|difficulty|created|updated|schema_version|parallel_tool_calls|cache_control|annotations"
-    r"|(.*_)?(id|ids|uid|uuid|idx|index|hash|source|dataset|url|link|path|file|filename|date|time|timestamp|at|year"
-    r"|lang|language|licen[cs]e|version|model|generator|count|length|tokens|score|set_name)"
+    r"|unnamed:_\d+|__index_level_\d+__|#|no\.?|row|meta|metadata|split|dump|channel|author|annotator|tags|lang|language"
+    r"|subset|difficulty|created|updated|schema_version|parallel_tool_calls|cache_control|annotations"
+    r"|(.*_)?(id|ids|uid|uuid|idx|index|hash|dataset|url|link|path|file|filename|timestamp|at"
+    r"|licen[cs]e|version|model|generator|count|length|tokens|score|set_name)"
 )
+_MEDIA = re.compile(r"(image|img|photo|picture|audio|video)s?(_(path|url|file|filename|name)s?)?")
 _MARKS = {"true": True, "yes": True, "1": True, "1.0": True, "false": False, "no": False, "0": False, "0.0": False}
 
 
@@ -30,7 +33,11 @@ def canonical(name: object) -> str:
 
 @lru_cache(maxsize=4096)
 def is_metadata(name: str) -> bool:
-    return _METADATA.fullmatch(name) is not None
+    return _METADATA.fullmatch(name) is not None and not is_media(name)
+
+
+def is_media(name: str) -> bool:
+    return _MEDIA.fullmatch(name) is not None
 
 
 def is_missing(value: Json) -> bool:
@@ -125,6 +132,9 @@ def decoded(value: Json, what: str) -> Json:
     try:
         return None if is_blank(value) else json.loads(value) if isinstance(value, str) else value
     except json.JSONDecodeError as error:
+        if value.lstrip().startswith(("[", "{")):  # pandas writes a nested value to a CSV as Python does
+            with suppress(ValueError, SyntaxError, TypeError):
+                return ast.literal_eval(value.strip())
         raise UserError(f"{what} is not valid JSON ({error.msg}).") from error
 
 

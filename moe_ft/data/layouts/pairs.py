@@ -7,7 +7,7 @@ from moe_ft.data.conversation import Conversation, Json, Preference, Rated, Turn
 from moe_ft.data.layouts.fields import Fields, decoded, is_blank, text_of
 from moe_ft.data.layouts.parts import plain_text
 from moe_ft.data.layouts.surroundings import CHOSEN, answer_turns, as_context, complete, paragraphs_of
-from moe_ft.data.layouts.turns import are_turns, read_turns
+from moe_ft.data.layouts.turns import are_turns, read_turns, spelled_turns
 from moe_ft.errors import UserError
 
 REQUESTS = ("instruction", "prompt", "question", "query", "problem", "input", "inputs", "user", "human")
@@ -22,7 +22,7 @@ _USUAL_PAIRS = (
     *(("instruction", "output"), ("instruction", "response"), ("prompt", "completion"), ("prompt", "response")),
     *(("question", "answer"), ("input", "output"), ("problem", "solution"), ("text", "label_text")),
 )
-_CHOICE_COLUMN = re.compile(r"(?:(?:option|choice)_?|op)?([a-j])")
+_CHOICE_COLUMN = re.compile(r"(?:(?:option|choice)_?|op)?([a-j])|(?:option|choice|sol|ending)_?(\d+)")
 
 
 def read_pair(row: Fields) -> Conversation | Preference | Rated | None:
@@ -36,15 +36,16 @@ def read_pair(row: Fields) -> Conversation | Preference | Rated | None:
         return read_named_pair(row, request, answer)
     found = row.find(*REQUESTS, "text")
     if row.find(*CHOSEN):
-        return complete(_request_turns(row, found, []) if found else [], row)
+        return complete(_request_turns(row, found, [], "") if found else [], row)
     answers = [name for name in _ANSWERS if name in row] or [name for name in _LABELS if name in row]
     return read_named_pair(row, found, answers[0]) if found and len(answers) == 1 else None
 
 
 def read_named_pair(row: Fields, request: str, answer: str) -> Conversation | Preference | Rated:
-    value, is_pair = row.take(answer), not are_turns(row.peek(request))
+    value, is_pair = row.take(answer), not are_turns(spelled_turns(row.peek(request)))
     choices = _choices(row)
     if answer == "answers":  # SQuAD's: any of them is right
+        value = decoded(value, "`answers`") if isinstance(value, str) and value.startswith(("[", "{")) else value
         accepted = value["text"] if isinstance(value, dict) and "text" in value else value
         value = next(iter(accepted), None) if isinstance(accepted, list) else accepted
     if choices and text_of(value).isdecimal() and not any(text_of(value) in choice for choice in choices):
@@ -53,15 +54,19 @@ def read_named_pair(row: Fields, request: str, answer: str) -> Conversation | Pr
             "or its text."
         )
     lines = [": ".join(filter(None, choice)) for choice in choices]
-    turns = _request_turns(row, request, lines)
+    turns = _request_turns(row, request, lines, text_of(value))
     return complete(turns + answer_turns(value, row.padded) if turns else [], row, is_pair)
 
 
-def _request_turns(row: Fields, name: str, choices: list[str]) -> list[Turn]:
-    value = row.take(name)
+def _request_turns(row: Fields, name: str, choices: list[str], answer: str) -> list[Turn]:
+    value = spelled_turns(row.take(name))
     if are_turns(value):
         return as_context(read_turns(value, row.padded))
     main = plain_text(value, typed_only=True)
+
+    passage = row.peek("text")
+    if isinstance(passage, str) and main.strip() and main in passage and answer not in passage.partition(main)[2]:
+        main = row.take_text("text")  # it holds the request and more, but is no copy of the whole row
 
     def others(*names: str) -> list[str]:
         """A column that holds the request again, as in a formatted copy of the row, adds nothing."""
@@ -80,8 +85,10 @@ def _choices(row: Fields) -> list[tuple[str, str]]:
     """Each choice's letter and text."""
     value: Json = row.take(*CHOICES)
     if is_blank(value):
-        columns = {match[1].upper(): match[0] for name in row.left_over() if (match := _CHOICE_COLUMN.fullmatch(name))}
-        value = {letter: row.take(name) for letter, name in columns.items()} if {"A", "B"} <= set(columns) else {}
+        matches = filter(None, map(_CHOICE_COLUMN.fullmatch, row.left_over()))
+        columns = {(match[1] or match[2]).upper(): match[0] for match in matches}
+        are_choices = {"A", "B"} <= set(columns) or {"1", "2"} <= set(columns)
+        value = {mark: row.take(name) for mark, name in columns.items()} if are_choices else {}
     if isinstance(value, str):
         if not value.lstrip().startswith(("[", "{")):
             return [("", value)]

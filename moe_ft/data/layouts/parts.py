@@ -66,7 +66,8 @@ def _typed(part: Fields) -> Part | None:
     if kind == "tool_use":
         return read_call({name: part.take(name) for name in ("id", "name", "input")}, part.padded)
     if kind == "tool_result":
-        return Turn("tool", plain_text(part.take("content")), call_id=part.take("tool_use_id"))
+        failure = {"is_error": True} if part.take("is_error") else {}
+        return Turn("tool", plain_text(part.take("content")), call_id=part.take("tool_use_id"), extras=failure)
     return None
 
 

@@ -7,15 +7,27 @@ from moe_ft.data.conversation import Conversation, Json, Preference, Rated, Turn
 from moe_ft.data.layouts.fields import Fields, is_blank, listed, mark_of, text_of, without_nulls
 from moe_ft.data.layouts.parts import plain_text
 from moe_ft.data.layouts.tools import read_tools
-from moe_ft.data.layouts.turns import are_turns, read_turns
+from moe_ft.data.layouts.turns import are_turns, read_turns, spelled_turns
 from moe_ft.errors import UserError
 
-SYSTEM = ("system", "system_prompt", "system_message", "system_instruction")
+SYSTEM = ("system", "system_prompt", "system_message", "system_instruction", "instructions")
 HISTORY = ("history", "chat_history", "conversation_history")
-CONTEXT = ("context", "contexts", "passage", "passages", "paragraph", "document", "article", "evidence", "background")
+CONTEXT = (
+    "context",
+    "contexts",
+    "passage",
+    "passages",
+    "paragraph",
+    "document",
+    "article",
+    "evidence",
+    "background",
+    "story",
+    "sql_context",
+)
 REASONING = (
     *("reasoning", "reasoning_content", "thinking", "thought", "thoughts", "rationale"),
-    *("chain_of_thought", "cot", "complex_cot", "complex_co_t"),
+    *("chain_of_thought", "cot", "complex_cot", "complex_co_t", "cot_content", "thinking_trajectories"),
 )
 CHOSEN = ("chosen", "chosen_response", "response_chosen", "preferred_output")
 REJECTED = ("rejected", "rejected_response", "response_rejected", "non_preferred_output", "rejected_messages")
@@ -65,6 +77,7 @@ def as_context(turns: list[Turn]) -> list[Turn]:
 
 def answer_turns(value: Json, padded: bool) -> list[Turn]:
     """An answer that is given as text, as JSON, as a turn or as a list of turns."""
+    value = spelled_turns(value)
     if are_turns(listed(value)):
         return read_turns(listed(value), padded)
     return [Turn("assistant", plain_text(value, typed_only=True))]
@@ -118,8 +131,8 @@ def _rating(row: Fields) -> bool | None:
     label = text_of(row.peek("label")).strip().lower()
     if label in ("0", "0.0"):
         raise UserError(
-            "`label` is 0, which may be a class or may mark a bad answer. Write ratings as true or false, or rename "
-            "the column."
+            "`label` is 0, which may be a class or may mark a bad answer. Write ratings as true or false, or pass "
+            "--ignore_columns label."
         )
     return row.take_mark("label") if label in ("true", "false") else None
 
@@ -129,7 +142,7 @@ def _preferred_and_not(turns: list[Turn], row: Fields) -> list[list[Turn]]:
     prompt = turns[:-1] if turns and turns[-1].role == "assistant" else turns
 
     def ended(value: Json) -> list[Turn]:
-        if not turns and isinstance(value, str):
+        if not turns and isinstance(spelled_turns(value), str):
             return _transcript(value)
         ending = answer_turns(value, row.padded)
         if ending[0].role == "assistant":

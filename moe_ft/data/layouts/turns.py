@@ -5,12 +5,11 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from moe_ft.data.conversation import Call, Json, Role, Turn
-from moe_ft.data.layouts.fields import Fields, decoded, is_blank, listed, text_of, without_nulls
+from moe_ft.data.layouts.fields import Fields, decoded, is_media, listed, text_of, without_nulls
 from moe_ft.data.layouts.parts import LEARNING_MARKS, TEXT_ONLY, Words, read_content
 from moe_ft.data.layouts.tools import read_call
 from moe_ft.errors import UserError
 
-MEDIA_FIELDS = ("image", "images", "image_url", "audio", "audios", "video", "videos")
 _ROLES: dict[str, Role] = {
     "system": "system",
     "developer": "developer",
@@ -23,12 +22,19 @@ _CALLING_ROLES = ("function_call", "tool_call")  # their content is the call
 _CONTENT = ("content", "value", "parts", "text", "refusal")
 _REASONING = ("reasoning_content", "reasoning", "thinking")
 _CALL_TEXT = re.compile(r"\s*(?:<think>(.*?)</think>)?\s*(.*)", re.DOTALL)
+_SPELLS_TURNS = re.compile(rf"""(?s)\[\s*\{{\s*['"](content|role|from|value)['"](?=.*: ['"]({"|".join(_ROLES)})['"])""")
+_ROUNDS = (("human", "assistant"), ("input", "output"))  # a request and its answer in one object
 _TAGGED_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
 
 
 def are_turns(value: Json) -> bool:
     first = value[0] if isinstance(value, list) and value else None
     return isinstance(first, Mapping) and Fields(first).find("role", "from") is not None and _has_content(Fields(first))
+
+
+def spelled_turns(value: Json) -> Json:
+    """A table's cell that spells a conversation, as that conversation. Any other value stays as it is."""
+    return decoded(value, "a list of turns") if isinstance(value, str) and _SPELLS_TURNS.match(value) else value
 
 
 def _has_content(turn: Fields) -> bool:
@@ -39,14 +45,18 @@ def read_turns(value: Json, padded: bool) -> list[Turn]:
     items = decoded(value, "the conversation") or []
     if not isinstance(items, list):
         raise UserError("a conversation must be a list of turns, each with a role and content.")
+    if len(items) > 1 and all(isinstance(item, str) and not item.startswith('{"') for item in items):
+        return [Turn("assistant" if number % 2 else "user", text_of(text)) for number, text in enumerate(items)]
     turns: list[Turn] = []
     for item in items:
         if type(item) is dict and len(item) == 2 and type(item.get("content")) is str and item.get("role") in _USUAL:
             turns.append(Turn(item["role"], text_of(item["content"])))  # most turns, at a tenth of the cost
             continue
         fields = Fields(decoded(item, "a turn"), "a turn", padded)
-        if "human" in fields and "assistant" in fields:  # ms-swift's rounds
-            turns += [Turn("user", fields.take_text("human")), Turn("assistant", fields.take_text("assistant"))]
+        if rounds := [names for names in _ROUNDS if all(name in fields for name in names)]:
+            request, answer = map(fields.take_text, rounds[0])
+            system = [Turn("system", prompt)] if (prompt := fields.take_text("system")) else []
+            turns += [*system, Turn("user", request), Turn("assistant", answer)]
             continue
         role = fields.take_text("role", "from").strip().lower()
         read = _read_turn(role, fields)
@@ -64,7 +74,7 @@ def _read_turn(role: str, fields: Fields) -> list[Turn]:
         raise UserError(f"unknown role {role!r}. Roles are {', '.join(_ROLES)}." if role else "a turn has no role.")
     if not _has_content(fields):
         raise UserError(f"a turn by {role!r} has no content.")
-    if not all(is_blank(fields.peek(name)) for name in MEDIA_FIELDS):
+    if any(map(is_media, fields.left_over())):
         raise UserError(TEXT_ONLY)
     content = fields.take(*_CONTENT)
     parts = _written_calls(content, fields.padded) if role in _CALLING_ROLES else read_content(content, fields.padded)
