@@ -21,16 +21,16 @@ from moe_ft import load_model
 from moe_ft.cli.main import main as moe_ft
 from moe_ft.data.encoder import Encoder
 from moe_ft.data.suite import built_in_suite
+from moe_ft.engine import hardware
+from moe_ft.engine.runner import Runner
 from moe_ft.evaluation.comparison import compare
 from moe_ft.evaluation.forgetting import learning_figures
 from moe_ft.example import Example, take_tokens
 from moe_ft.files import read_json, write_json
-from moe_ft.model import hardware
-from moe_ft.model.loading import load_tokenizer
-from moe_ft.model.runner import Runner
+from moe_ft.loading import load_tokenizer
 from moe_ft.report.plots import frontier_plot
 from moe_ft.report.tables import mean
-from moe_ft.retention.memory import Teacher
+from moe_ft.retention.teacher import Teacher
 
 # Rows in a step, which make about equally many new tokens, and the rate at which plain LoRA learns the task best.
 TASKS = {"banking77": (16, 2e-3), "intent_zh": (8, 2e-3), "esperanto": (20, 1e-3)}

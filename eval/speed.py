@@ -15,13 +15,13 @@ from transformers import AutoConfig, AutoModelForCausalLM, TrainerCallback, set_
 
 from eval.common import GRANITE, markdown, small_tokenizer
 from moe_ft import MoEAdapter, MoETrainer, MoETrainingArguments, load_model
+from moe_ft.anatomy.layers import find_layers
 from moe_ft.data.encoder import Encoder
 from moe_ft.data.suite import built_in_suite
+from moe_ft.engine import hardware
+from moe_ft.engine.runner import Runner
 from moe_ft.example import Example
-from moe_ft.model import hardware
-from moe_ft.model.anatomy import find_layers
-from moe_ft.model.loading import load_tokenizer
-from moe_ft.model.runner import Runner
+from moe_ft.loading import load_tokenizer
 from moe_ft.routing.usage import measure_usage
 from moe_ft.training.configure import configure
 from moe_ft.training.settings import RunSettings

@@ -14,14 +14,14 @@ from transformers import AutoModelForCausalLM
 
 from eval.common import GRANITE
 from moe_ft import MoEAdapter, load_examples, load_model, measure_forgetting
+from moe_ft.anatomy.layers import find_layers
 from moe_ft.data.demo_domain import beacon_rows
 from moe_ft.data.encoder import Encoder
 from moe_ft.data.suite import built_in_suite
+from moe_ft.engine import hardware
+from moe_ft.engine.runner import Runner
 from moe_ft.evaluation.forgetting import measured_part
-from moe_ft.model import hardware
-from moe_ft.model.anatomy import find_layers
-from moe_ft.model.loading import load_tokenizer
-from moe_ft.model.runner import Runner
+from moe_ft.loading import load_tokenizer
 from moe_ft.routing.usage import count_picks, watch_routing
 
 

@@ -11,7 +11,7 @@ _HOMES = {
     "UserError": "errors",
     "forgetting_metric": "evaluation.metric",
     "load_examples": "data.encoder",
-    "load_model": "model.loading",
+    "load_model": "loading",
     "measure_forgetting": "evaluation.forgetting",
 }
 __all__ = list(_HOMES)

@@ -6,22 +6,22 @@ from contextlib import AbstractContextManager
 from itertools import chain
 from typing import Any
 
+from moe_ft.anatomy.layers import LayerSpec, MoELayer
 from moe_ft.data.encoder import Encoder
 from moe_ft.data.examples import Examples
+from moe_ft.engine.runner import Runner
 from moe_ft.errors import UserError
 from moe_ft.example import Example, take_tokens
 from moe_ft.files import PathLike
+from moe_ft.loading import load_tokenizer, load_trained
 from moe_ft.methods import presets
 from moe_ft.methods.warm_up import SAMPLE_TOKENS, STEPS, WarmUp, connect
-from moe_ft.model.anatomy import LayerSpec, MoELayer
-from moe_ft.model.fold import merged_model
-from moe_ft.model.loading import load_tokenizer, load_trained
-from moe_ft.model.overlay_config import OverlayConfig
-from moe_ft.model.overlay_model import OverlayModel, overlay_model_of
-from moe_ft.model.runner import Runner
+from moe_ft.overlay.config import OverlayConfig
+from moe_ft.overlay.fold import merged_model
+from moe_ft.overlay.model import OverlayModel, overlay_model_of
 from moe_ft.publish import hub
-from moe_ft.retention.memory import Memory, remember
 from moe_ft.retention.replay import MIN_TOKENS, gather_replay
+from moe_ft.retention.teacher import Memory, remember
 from moe_ft.routing.usage import measure_usage
 
 PROFILE_TOKENS = 8192

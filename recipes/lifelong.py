@@ -8,16 +8,16 @@ import sys
 from transformers import AutoTokenizer
 
 from moe_ft import load_model, measure_forgetting, reshape
+from moe_ft.anatomy.layers import find_layers
 from moe_ft.cli.main import main as moe_ft
 from moe_ft.data.encoder import Encoder
 from moe_ft.data.examples import Examples
 from moe_ft.data.suite import built_in_suite
-from moe_ft.model.anatomy import find_layers
-from moe_ft.model.overlay_model import identity_of
-from moe_ft.model.runner import Runner
+from moe_ft.engine.runner import Runner
+from moe_ft.overlay.model import identity_of
 from moe_ft.retention.replay import MIN_TOKENS
 from moe_ft.retention.sampling import sample_replay
-from moe_ft.training.run_folder import RunFolder
+from moe_ft.training.folder.run import RunFolder
 
 
 def run(*arguments: str) -> None:

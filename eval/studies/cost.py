@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from eval.studies.lab import LARGER, SMALL, VOCABULARY, Figures, Lab, Table, build
+from moe_ft.anatomy.layers import find_layers
 from moe_ft.callbacks import BalanceCallback
-from moe_ft.model.anatomy import find_layers
-from moe_ft.model.runner import Runner
+from moe_ft.engine.runner import Runner
 from moe_ft.routing.tap import tap_router
 
 _GROUPS = 4

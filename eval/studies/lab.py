@@ -12,13 +12,13 @@ import numpy as np
 from transformers import AutoConfig, AutoModelForCausalLM, PrinterCallback, Trainer, TrainingArguments, set_seed
 
 from eval.common import markdown, small_tokenizer
+from moe_ft.anatomy.layers import has_experts
 from moe_ft.data.conversation import Text
 from moe_ft.data.layouts import Columns, recognise
 from moe_ft.data.sources import open_source, rows_of
+from moe_ft.engine.experts import use_fast_experts
+from moe_ft.engine.runner import Runner
 from moe_ft.example import Example
-from moe_ft.model.anatomy import has_experts
-from moe_ft.model.experts import use_fast_experts
-from moe_ft.model.runner import Runner
 from moe_ft.progress import track
 from moe_ft.report.plots import drawing
 from moe_ft.routing.usage import idle, imbalance, measure_usage

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from eval.studies.lab import LARGER, SMALL, VOCABULARY, Figures, Lab, Size, Table, build
+from moe_ft.anatomy.layers import find_layers
 from moe_ft.callbacks import BalanceCallback, CapacityCallback, TopKScheduleCallback
-from moe_ft.model.anatomy import find_layers
 from moe_ft.routing.tap import tap_router
 
 

@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 import torch
 
+from moe_ft import ranks
 from moe_ft.callbacks.base import MoECallback
 from moe_ft.data.encoder import Encoder
+from moe_ft.engine.runner import Runner
 from moe_ft.errors import UserError
-from moe_ft.model import ranks
-from moe_ft.model.overlay_model import identity_of
-from moe_ft.model.runner import Runner
-from moe_ft.retention.memory import Teacher
+from moe_ft.overlay.model import identity_of
 from moe_ft.retention.replay import MIN_TOKENS
 from moe_ft.retention.sampling import sample_replay
+from moe_ft.retention.teacher import Teacher
 
 DEFAULT_WEIGHT = 4.0
 _MIN_PASS_TOKENS = 192  # below this a pass costs more in reading weights than in arithmetic

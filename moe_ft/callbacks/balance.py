@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
+from moe_ft import ranks
+from moe_ft.anatomy.layers import LayerSpec, MoELayer
 from moe_ft.callbacks.accumulation import StepSizes
 from moe_ft.callbacks.routed import RoutedCallback
 from moe_ft.errors import UserError
-from moe_ft.model import ranks
-from moe_ft.model.anatomy import LayerSpec, MoELayer
 from moe_ft.routing.editing import live_tensor, make_editable, require_trainable_routers
 from moe_ft.routing.tap import tap_router
 from moe_ft.routing.usage import count_picks, imbalance, shares

@@ -11,9 +11,9 @@ from torch import Tensor
 from transformers import TrainerCallback
 from transformers.trainer_callback import CallbackHandler
 
+from moe_ft import ranks
+from moe_ft.anatomy.layers import device_of
 from moe_ft.files import write_text
-from moe_ft.model import ranks
-from moe_ft.model.anatomy import device_of
 
 METRICS_FILE = "metrics.jsonl"
 

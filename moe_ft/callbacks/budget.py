@@ -4,16 +4,16 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from moe_ft import ranks
 from moe_ft.callbacks.anchor import AnchorCallback
 from moe_ft.callbacks.base import MoECallback
+from moe_ft.engine.runner import Runner
 from moe_ft.example import Example
-from moe_ft.model import ranks
-from moe_ft.model.first_rank import on_first_rank
-from moe_ft.model.overlay_config import CONFIG_FILE, WEIGHTS_FILE
-from moe_ft.model.runner import Runner
+from moe_ft.first_rank import on_first_rank
+from moe_ft.overlay.config import CONFIG_FILE, WEIGHTS_FILE
 from moe_ft.ownership import OwnFiles
 from moe_ft.progress import say
-from moe_ft.retention.memory import Teacher
+from moe_ft.retention.teacher import Teacher
 
 BUDGET_FOLDER = "within_budget"
 _CHECKS = 12

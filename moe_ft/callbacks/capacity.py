@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from moe_ft import ranks
+from moe_ft.anatomy.layers import LayerSpec, MoELayer
 from moe_ft.callbacks.routed import RoutedCallback
 from moe_ft.errors import UserError
-from moe_ft.model import ranks
-from moe_ft.model.anatomy import LayerSpec, MoELayer
 from moe_ft.progress import say
 from moe_ft.routing.capacity import within_capacity
 

@@ -5,14 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from moe_ft import ranks
+from moe_ft.anatomy.layers import MoELayer
 from moe_ft.callbacks.routed import RoutedCallback
 from moe_ft.data.encoder import Encoder
 from moe_ft.data.suite import built_in_suite
+from moe_ft.engine.runner import Runner
 from moe_ft.errors import UserError
 from moe_ft.example import take_tokens
-from moe_ft.model import ranks
-from moe_ft.model.anatomy import MoELayer
-from moe_ft.model.runner import Runner
 from moe_ft.routing.revival import can_revive, revive
 from moe_ft.routing.usage import DEAD_BELOW, count_picks, idle, measure_usage
 

@@ -7,10 +7,10 @@ from moe_ft.callbacks.anchor import teacher_for
 from moe_ft.callbacks.base import MoECallback
 from moe_ft.data.encoder import Encoder
 from moe_ft.data.suite import built_in_suite
+from moe_ft.engine.runner import Runner
 from moe_ft.example import take_tokens
-from moe_ft.model.runner import Runner
 from moe_ft.progress import say
-from moe_ft.retention.memory import Teacher
+from moe_ft.retention.teacher import Teacher
 
 
 class ForgettingCallback(MoECallback):

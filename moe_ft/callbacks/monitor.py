@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
+from moe_ft import ranks
+from moe_ft.anatomy.layers import MoELayer
 from moe_ft.callbacks.routed import RoutedCallback
-from moe_ft.model import ranks
-from moe_ft.model.anatomy import MoELayer
 from moe_ft.routing.usage import count_picks, entropy, imbalance
 
 

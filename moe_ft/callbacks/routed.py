@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from moe_ft.anatomy.layers import LayerSpec, MoELayer, choose_layers, stock_model
 from moe_ft.callbacks.base import MoECallback
-from moe_ft.model.anatomy import LayerSpec, MoELayer, choose_layers, stock_model
-from moe_ft.model.batch import BATCH_KWARG, Batch
+from moe_ft.engine.batch import BATCH_KWARG, Batch
 
 
 class RoutedCallback(MoECallback):

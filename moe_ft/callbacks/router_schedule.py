@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from moe_ft.anatomy.layers import LayerSpec, choose_layers
 from moe_ft.callbacks.base import MoECallback
 from moe_ft.errors import UserError
-from moe_ft.model.anatomy import LayerSpec, choose_layers
 from moe_ft.routing.editing import trainable_router_tensors
 
 

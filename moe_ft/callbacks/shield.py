@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from moe_ft.callbacks.base import MoECallback
+from moe_ft.engine.runner import Runner
 from moe_ft.example import Example
-from moe_ft.model.overlay import Overlay
-from moe_ft.model.runner import Runner
+from moe_ft.overlay.tensors import Overlay
 from moe_ft.retention.shield import UNSHIELDED_RATE, Damper, capture_lora_inputs
 
 _INPUT_RATE = 0.5  # A starts well aimed, and the optimiser's noise would blur it

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from moe_ft import ranks
+from moe_ft.anatomy.layers import MoELayer
 from moe_ft.callbacks.routed import RoutedCallback
+from moe_ft.engine.runner import Runner
 from moe_ft.errors import UserError
 from moe_ft.example import Example
-from moe_ft.model import ranks
-from moe_ft.model.anatomy import MoELayer
-from moe_ft.model.runner import Runner
 from moe_ft.progress import say
 
 

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
+from moe_ft.anatomy.layers import MoELayer
 from moe_ft.callbacks.routed import RoutedCallback
 from moe_ft.errors import UserError
-from moe_ft.model.anatomy import MoELayer
 
 
 class TopKScheduleCallback(RoutedCallback):

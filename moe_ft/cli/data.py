@@ -18,8 +18,8 @@ def main(argv: list[str]) -> None:
     require(parsed, "model", "data")
     require_not_negative(parsed, "show")
 
-    from moe_ft.training.preview import Preview
     from moe_ft.training.settings import RunSettings
+    from moe_ft.workflows.data import Preview
 
     names = ("model", "revision", "trust_remote_code", "eval_data")
     settings = RunSettings(**vars(build(SourceSettings, parsed)), **{name: getattr(parsed, name) for name in names})

@@ -14,9 +14,9 @@ def main(argv: list[str]) -> None:
     parsed = parser.parse_args(argv)
     require(parsed, "model", "output_dir")
 
-    from moe_ft.model.hardware import prepare_process
-    from moe_ft.training.evaluating import evaluate_saved
-    from moe_ft.training.report_flags import check_eval_flags
+    from moe_ft.engine.hardware import prepare_process
+    from moe_ft.workflows.evaluate import evaluate_saved
+    from moe_ft.workflows.report_flags import check_eval_flags
 
     prepare_process()
     load, settings = build(LoadSettings, parsed), build(EvalSettings, parsed)

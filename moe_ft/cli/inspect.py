@@ -17,9 +17,9 @@ def main(argv: list[str]) -> None:
     require(parsed, "model", "data", "output_dir")
     require_positive(parsed, "tokens")
 
-    from moe_ft.model.hardware import reuse_freed_memory
-    from moe_ft.training.evaluating import inspect_saved
-    from moe_ft.training.report_flags import check_inspect_flags
+    from moe_ft.engine.hardware import reuse_freed_memory
+    from moe_ft.workflows.evaluate import inspect_saved
+    from moe_ft.workflows.report_flags import check_inspect_flags
 
     reuse_freed_memory()
     load, data = build(LoadSettings, parsed), build(DataSettings, parsed)

@@ -25,9 +25,9 @@ def main(argv: list[str]) -> None:
     import torch
 
     from moe_ft.data.encoder import TEXT_LENGTH
-    from moe_ft.model.hardware import total_memory
+    from moe_ft.engine.hardware import total_memory
     from moe_ft.report.tables import print_rows
-    from moe_ft.training.flags import check_combinations
+    from moe_ft.training.flags.checks import check_combinations
     from moe_ft.training.memory_plan import GB
     from moe_ft.training.planning import Planner
 

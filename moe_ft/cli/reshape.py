@@ -57,7 +57,7 @@ def main(argv: list[str]) -> None:
     given = {key: value for key, value in vars(parser.parse_args(argv[1:])).items() if value is not None}
 
     from moe_ft import reshape
-    from moe_ft.model.hardware import reuse_freed_memory
+    from moe_ft.engine.hardware import reuse_freed_memory
     from moe_ft.report.tables import print_rows
 
     reuse_freed_memory()

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from moe_ft.cli.config_file import ConfigFile
 from moe_ft.cli.parsing import BOOLEANS, Parser, build, require
-from moe_ft.training.idle_flags import changed_values
+from moe_ft.training.flags.idle import changed_values
 from moe_ft.training.settings import RunSettings, TrainerOptions
 
 if TYPE_CHECKING:
@@ -72,7 +72,7 @@ def _boolean_or_text(text: str) -> bool | str:
 
 def training_arguments(parsed: argparse.Namespace, rest: list[str]) -> "MoETrainingArguments":
     from moe_ft.training.arguments import MoETrainingArguments
-    from moe_ft.training.run_folder import RunFolder
+    from moe_ft.training.folder.run import RunFolder
 
     own = build(TrainerOptions, parsed)
     values = _stock_values(rest) | changed_values(own) | {"output_dir": parsed.output_dir}
@@ -92,8 +92,8 @@ def main(argv: list[str], preset: frozenset[str] = frozenset()) -> None:
     require(parsed, "model", "data", "output_dir")
     settings = build(RunSettings, parsed)
 
-    from moe_ft.model.hardware import prepare_process
-    from moe_ft.training.run import Run
+    from moe_ft.engine.hardware import prepare_process
+    from moe_ft.workflows.train import Run
 
     args = training_arguments(parsed, rest)  # first, so that the ranks join by --ddp_backend and --ddp_timeout
     prepare_process()

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from transformers import GenerationConfig
 
+from moe_ft import ranks
 from moe_ft.data.encoder import Encoder
+from moe_ft.engine.runner import Runner
 from moe_ft.example import Example, repeats_itself
-from moe_ft.model import ranks
-from moe_ft.model.runner import Runner
 from moe_ft.progress import track
 
 _ROWS = 16

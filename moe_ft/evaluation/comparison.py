@@ -10,14 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from moe_ft import ranks
+from moe_ft.anatomy.growth import Growth, expert_groups
+from moe_ft.anatomy.layers import MoELayer, find_layers, has_experts
+from moe_ft.engine.batch import Batch
+from moe_ft.engine.head import Head, kl_per_token
+from moe_ft.engine.runner import Runner
 from moe_ft.errors import UserError
 from moe_ft.example import Example
-from moe_ft.model import ranks
-from moe_ft.model.anatomy import MoELayer, find_layers, has_experts
-from moe_ft.model.batch import Batch
-from moe_ft.model.growth import Growth, expert_groups
-from moe_ft.model.head import Head, kl_per_token
-from moe_ft.model.runner import Runner
 from moe_ft.progress import track
 from moe_ft.routing.tap import tap_router
 from moe_ft.routing.usage import count_picks, entropy, watch_routing

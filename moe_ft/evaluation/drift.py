@@ -5,13 +5,13 @@ from typing import Any
 
 from moe_ft.data.encoder import Encoder
 from moe_ft.data.suite import built_in_suite
+from moe_ft.engine.runner import Runner
 from moe_ft.evaluation.comparison import compare
 from moe_ft.evaluation.forgetting import measured_part
 from moe_ft.example import Example
 from moe_ft.files import PathLike
-from moe_ft.model.loading import base_checkpoint, load_model, load_tokenizer, load_trained
-from moe_ft.model.overlay_config import OverlayConfig
-from moe_ft.model.runner import Runner
+from moe_ft.loading import base_checkpoint, load_model, load_tokenizer, load_trained
+from moe_ft.overlay.config import OverlayConfig
 
 
 def kl_to_checkpoint(reference: Any, folder: PathLike, examples: Sequence[Example]) -> float:

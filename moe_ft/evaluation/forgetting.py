@@ -8,11 +8,11 @@ import numpy as np
 from moe_ft.data.encoder import Encoder
 from moe_ft.data.examples import Examples
 from moe_ft.data.suite import built_in_suite
+from moe_ft.engine.runner import Runner
 from moe_ft.errors import UserError
 from moe_ft.evaluation.comparison import Comparison, compare, rounding_floor
 from moe_ft.example import Example, take_tokens
-from moe_ft.model.overlay_model import overlay_model_of
-from moe_ft.model.runner import Runner
+from moe_ft.overlay.model import overlay_model_of
 
 DEFAULT_TOKENS = 8192
 _RESAMPLES = 1000

@@ -6,16 +6,16 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from moe_ft.anatomy.layers import find_layers
 from moe_ft.data.encoder import Encoder
 from moe_ft.data.examples import Examples
+from moe_ft.engine.runner import Runner
 from moe_ft.evaluation.answers import decode, generate_answers, habits, split_example
 from moe_ft.evaluation.comparison import Comparison, compare
 from moe_ft.evaluation.difficulty import difficulty_buckets
 from moe_ft.evaluation.forgetting import forgetting_figures, learning_figures, measured_part
 from moe_ft.evaluation.tasks import Tasks
 from moe_ft.example import Example
-from moe_ft.model.anatomy import find_layers
-from moe_ft.model.runner import Runner
 from moe_ft.routing.usage import shares
 
 NEW_DOMAIN = "new domain"

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from moe_ft.anatomy.layers import find_layers
+from moe_ft.engine.runner import Runner
 from moe_ft.evaluation.comparison import compare
 from moe_ft.evaluation.difficulty import difficulty_buckets
 from moe_ft.evaluation.harness import hit_rates
 from moe_ft.example import Example
-from moe_ft.model.anatomy import find_layers
-from moe_ft.model.runner import Runner
 from moe_ft.routing.capacity import within_capacity
 from moe_ft.routing.usage import Routed, co_activation, entropy, idle, imbalance, shares, watch_routing
 

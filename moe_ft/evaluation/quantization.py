@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
+from moe_ft.anatomy.layers import find_layers
+from moe_ft.engine.runner import Runner
 from moe_ft.evaluation.comparison import compare
 from moe_ft.example import Example
-from moe_ft.model.anatomy import find_layers
-from moe_ft.model.runner import Runner
 from moe_ft.routing.usage import shares
 
 _LISTED = 10

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from moe_ft.engine.runner import Runner
 from moe_ft.errors import UserError, first_line
-from moe_ft.model.runner import Runner
 
 
 class Tasks:

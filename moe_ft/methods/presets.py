@@ -5,10 +5,10 @@ from collections.abc import Iterable, Mapping, Sequence
 import torch
 from torch import Tensor
 
+from moe_ft.anatomy.growth import plan_growth
+from moe_ft.anatomy.layers import LayerSpec, MoELayer, choose_layers, decoder_layers, linear_roles, parse_layers
 from moe_ft.errors import UserError
-from moe_ft.model.anatomy import LayerSpec, MoELayer, choose_layers, decoder_layers, linear_roles, parse_layers
-from moe_ft.model.growth import plan_growth
-from moe_ft.model.overlay import Overlay
+from moe_ft.overlay.tensors import Overlay
 from moe_ft.routing.usage import shares
 
 LORA_TARGETS = ("attention", "shared", "experts", "dense")

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from moe_ft import ranks
+from moe_ft.anatomy.layers import MoELayer, device_of
+from moe_ft.engine.runner import Runner
 from moe_ft.errors import UserError
 from moe_ft.example import Example, take_tokens
 from moe_ft.methods.router_rows import firing_rate, fit_rows
-from moe_ft.model import ranks
-from moe_ft.model.anatomy import MoELayer, device_of
-from moe_ft.model.overlay import DORMANT_BIAS, is_bias
-from moe_ft.model.overlay_model import OverlayModel
-from moe_ft.model.runner import Runner
+from moe_ft.overlay.model import OverlayModel
+from moe_ft.overlay.tensors import DORMANT_BIAS, is_bias
 from moe_ft.progress import say, track
 from moe_ft.routing.capture import CAPTURE_BYTES, RouterInputs, capture_router_inputs, real_tokens
 from moe_ft.routing.usage import per_expert

@@ -12,7 +12,7 @@ from huggingface_hub.repocard_data import EvalResult
 from transformers.utils import CHAT_TEMPLATE_FILE
 
 from moe_ft.files import read_json
-from moe_ft.model.overlay_config import OverlayConfig
+from moe_ft.overlay.config import OverlayConfig
 from moe_ft.report.tables import figure_rows
 
 PLOT_FILE = "forgetting.png"

@@ -6,20 +6,20 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from moe_ft.anatomy.growth import weightless_model
 from moe_ft.errors import UserError
 from moe_ft.files import PathLike, atomic, require_unused
-from moe_ft.model.checkpoint import Checkpoint
-from moe_ft.model.fold import changed_names, fold
-from moe_ft.model.growth import weightless_model
-from moe_ft.model.loading import base_checkpoint
-from moe_ft.model.overlay import Overlay
-from moe_ft.model.overlay_config import OverlayConfig
-from moe_ft.model.overlay_model import digest_of, require_base
-from moe_ft.model.stacks import weight_sample
-from moe_ft.model.writer import edited_config, write_checkpoint
+from moe_ft.loading import base_checkpoint
+from moe_ft.overlay.config import OverlayConfig
+from moe_ft.overlay.fold import changed_names, fold
+from moe_ft.overlay.model import digest_of, require_base
+from moe_ft.overlay.tensors import Overlay
 from moe_ft.publish.card import write_card
 from moe_ft.publish.peft_format import write_peft_adapter
 from moe_ft.publish.tokenizer import write_tokenizer
+from moe_ft.storage.checkpoint import Checkpoint
+from moe_ft.storage.stacks import weight_sample
+from moe_ft.storage.writer import edited_config, write_checkpoint
 
 
 def export(

@@ -16,8 +16,8 @@ from transformers.trainer import TRAINER_STATE_NAME
 
 from moe_ft.errors import UserError, first_line
 from moe_ft.files import PathLike, files_under, write_json
-from moe_ft.model.loading import base_checkpoint
-from moe_ft.model.overlay_config import CONFIG_FILE, WEIGHTS_FILE, OverlayConfig
+from moe_ft.loading import base_checkpoint
+from moe_ft.overlay.config import CONFIG_FILE, WEIGHTS_FILE, OverlayConfig
 from moe_ft.progress import say
 from moe_ft.publish.card import public_base_id, write_card
 from moe_ft.publish.export import export

@@ -7,8 +7,8 @@ from peft import LoraConfig
 from safetensors.torch import save_file
 
 from moe_ft.errors import UserError
-from moe_ft.model.overlay import Overlay
-from moe_ft.model.overlay_config import WEIGHTS_FILE
+from moe_ft.overlay.config import WEIGHTS_FILE
+from moe_ft.overlay.tensors import Overlay
 from moe_ft.publish.card import public_base_id
 
 

@@ -8,10 +8,10 @@ from transformers.utils import CHAT_TEMPLATE_DIR, CHAT_TEMPLATE_FILE
 
 from moe_ft.data.chat.format import ChatFormat
 from moe_ft.files import read_json, write_json
-from moe_ft.model.checkpoint import Checkpoint
-from moe_ft.model.loading import load_tokenizer
-from moe_ft.model.overlay_config import OverlayConfig
-from moe_ft.model.writer import COMPANIONS
+from moe_ft.loading import load_tokenizer
+from moe_ft.overlay.config import OverlayConfig
+from moe_ft.storage.checkpoint import Checkpoint
+from moe_ft.storage.writer import COMPANIONS
 
 
 def write_tokenizer(run: Path, base: Checkpoint, folder: Path, only_if_changed: bool) -> None:

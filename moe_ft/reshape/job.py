@@ -7,16 +7,16 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from moe_ft.anatomy.growth import weightless_model
 from moe_ft.data.encoder import Encoder
 from moe_ft.errors import UserError
 from moe_ft.evaluation.drift import kl_to_checkpoint, suite_sample
 from moe_ft.example import Example, take_tokens
 from moe_ft.files import PathLike, atomic, require_unused, write_json
-from moe_ft.model.checkpoint import Checkpoint, read_config
-from moe_ft.model.growth import weightless_model
-from moe_ft.model.loading import load_model, load_tokenizer
-from moe_ft.model.overlay_config import is_overlay
-from moe_ft.model.writer import Edits, write_checkpoint
+from moe_ft.loading import load_model, load_tokenizer
+from moe_ft.overlay.config import is_overlay
+from moe_ft.storage.checkpoint import Checkpoint, read_config
+from moe_ft.storage.writer import Edits, write_checkpoint
 
 DEFAULT_TOKENS = 4096
 _MAX_LENGTH = 512  # so that a small budget still covers many rows

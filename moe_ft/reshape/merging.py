@@ -9,13 +9,13 @@ from torch import Tensor
 
 from moe_ft.errors import UserError
 from moe_ft.files import PathLike
-from moe_ft.model.checkpoint import Checkpoint
-from moe_ft.model.writer import edited_config
 from moe_ft.progress import track
 from moe_ft.reshape.job import DEFAULT_TOKENS, Job
 from moe_ft.reshape.observed import Observed, observe
 from moe_ft.reshape.renumbering import Renumbering, with_slices
 from moe_ft.routing.fitting import least_squares
+from moe_ft.storage.checkpoint import Checkpoint
+from moe_ft.storage.writer import edited_config
 
 _COMPARED_TOKENS = 128
 _RIDGE = 0.3  # an expert sees about as many samples as it has neurons

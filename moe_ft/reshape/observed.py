@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from moe_ft.anatomy.layers import MoELayer, find_layers
+from moe_ft.engine.experts import run_experts
+from moe_ft.engine.runner import Runner
 from moe_ft.example import Example
-from moe_ft.model.anatomy import MoELayer, find_layers
-from moe_ft.model.experts import run_experts
-from moe_ft.model.runner import Runner
 from moe_ft.routing.capture import CAPTURE_BYTES, Reservoir
 from moe_ft.routing.tap import tap_router
 from moe_ft.routing.usage import watch_routing

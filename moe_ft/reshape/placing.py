@@ -8,12 +8,12 @@ from torch import Tensor
 
 from moe_ft.errors import UserError
 from moe_ft.files import PathLike
-from moe_ft.model.writer import edited_config
 from moe_ft.progress import track
 from moe_ft.reshape.job import DEFAULT_TOKENS, Job
 from moe_ft.reshape.observed import Observed, observe
 from moe_ft.reshape.renumbering import Renumbering
 from moe_ft.routing.usage import co_activation, imbalance
+from moe_ft.storage.writer import edited_config
 
 _EVEN_ENOUGH = 1.05  # a device's load over the mean
 _OVERLOAD_COST = 4.0

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from moe_ft.anatomy.growth import expert_groups, plan_growth
+from moe_ft.anatomy.layers import MoELayer, find_layers
 from moe_ft.errors import UserError
-from moe_ft.model.anatomy import MoELayer, find_layers
-from moe_ft.model.growth import expert_groups, plan_growth
 from moe_ft.reshape.job import Job
 
 

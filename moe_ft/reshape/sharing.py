@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from moe_ft.anatomy.layers import find_layers
 from moe_ft.errors import UserError
 from moe_ft.files import PathLike
-from moe_ft.model.anatomy import find_layers
-from moe_ft.model.writer import edited_config
 from moe_ft.reshape.job import DEFAULT_TOKENS, Job, first_key
 from moe_ft.reshape.renumbering import inner_width
+from moe_ft.storage.writer import edited_config
 
 _WIDTH_KEYS = ("shared_intermediate_size", "shared_expert_intermediate_size", "moe_shared_expert_intermediate_size")
 _COUNT_KEYS = ("n_shared_experts", "num_shared_experts", "moe_num_shared_experts")

@@ -7,16 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from moe_ft.anatomy.layers import TOP_K_KEYS, MoELayer
 from moe_ft.errors import UserError
 from moe_ft.files import PathLike
-from moe_ft.model.anatomy import TOP_K_KEYS, MoELayer
-from moe_ft.model.writer import edited_config
 from moe_ft.progress import track
 from moe_ft.reshape.job import DEFAULT_TOKENS, Job, first_key
 from moe_ft.reshape.observed import Observed, observe
 from moe_ft.reshape.renumbering import Renumbering, inner_width, with_slices
 from moe_ft.routing.clusters import cluster
 from moe_ft.routing.fitting import minimise
+from moe_ft.storage.writer import edited_config
 
 _WIDTH_KEYS = ("moe_intermediate_size", "expert_ffn_hidden_size", "intermediate_size")
 _TWIN_MARGIN = 0.5  # logits by which a twin should miss the top-k on the other's tokens

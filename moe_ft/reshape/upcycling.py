@@ -11,14 +11,14 @@ import torch
 from torch import Tensor
 from transformers import CONFIG_MAPPING
 
+from moe_ft.anatomy.layers import LayerSpec, find_layers, has_experts, parse_layers
+from moe_ft.engine.runner import Runner
 from moe_ft.errors import UserError
 from moe_ft.files import PathLike
-from moe_ft.model.anatomy import LayerSpec, find_layers, has_experts, parse_layers
-from moe_ft.model.runner import Runner
-from moe_ft.model.writer import edited_config
 from moe_ft.reshape.job import DEFAULT_TOKENS, Job
 from moe_ft.routing.capture import CAPTURE_BYTES, Reservoir, real_tokens
 from moe_ft.routing.fitting import least_squares
+from moe_ft.storage.writer import edited_config
 
 _TARGETS = {
     "llama": "mixtral",

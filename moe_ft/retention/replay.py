@@ -7,10 +7,10 @@ from typing import Any
 from moe_ft.data.encoder import Encoder
 from moe_ft.data.examples import Examples
 from moe_ft.data.suite import built_in_suite
+from moe_ft.engine.runner import Runner
 from moe_ft.errors import UserError
 from moe_ft.example import Example, take_tokens
-from moe_ft.model.overlay_model import identity_of
-from moe_ft.model.runner import Runner
+from moe_ft.overlay.model import identity_of
 from moe_ft.progress import say
 from moe_ft.retention.sampling import sample_replay
 from moe_ft.retention.selection import unlike, without_overlap

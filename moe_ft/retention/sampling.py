@@ -13,13 +13,13 @@ import numpy as np
 import torch
 import yaml
 
+from moe_ft import ranks
 from moe_ft.data.encoder import Encoder
+from moe_ft.engine.runner import Runner
 from moe_ft.errors import UserError, first_line
 from moe_ft.example import Example, repeats_itself
 from moe_ft.files import json_or_none, write_json
-from moe_ft.model import ranks
-from moe_ft.model.first_rank import on_first_rank
-from moe_ft.model.runner import Runner
+from moe_ft.first_rank import on_first_rank
 from moe_ft.progress import say, track
 
 # Many short samples cover more ground than a few long ones, and answers are lost at their start.

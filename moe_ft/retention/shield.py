@@ -14,8 +14,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from moe_ft.model.anatomy import owner_of
-from moe_ft.model.overlay import Overlay
+from moe_ft.anatomy.layers import owner_of
+from moe_ft.overlay.tensors import Overlay
 from moe_ft.routing.capture import CAPTURE_BYTES, Reservoir
 
 MAX_AXES = 512

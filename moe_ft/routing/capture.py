@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moe_ft.model import ranks
-from moe_ft.model.anatomy import MoELayer
-from moe_ft.model.overlay import DORMANT_BIAS
-from moe_ft.model.overlay_model import OverlayModel
+from moe_ft import ranks
+from moe_ft.anatomy.layers import MoELayer
+from moe_ft.overlay.model import OverlayModel
+from moe_ft.overlay.tensors import DORMANT_BIAS
 from moe_ft.routing.tap import LogitTap, tap_router
 
 CAPTURE_BYTES = 1 << 30  # for each kind of captured activation, over all layers

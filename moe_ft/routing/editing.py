@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from moe_ft.anatomy.layers import LayerSpec, MoELayer, choose_layers, owner_of, stock_model
+from moe_ft.engine.runner import Runner
 from moe_ft.errors import UserError
 from moe_ft.example import Example
-from moe_ft.model.anatomy import LayerSpec, MoELayer, choose_layers, owner_of, stock_model
-from moe_ft.model.overlay_model import overlay_model_of
-from moe_ft.model.runner import Runner
+from moe_ft.overlay.model import overlay_model_of
 
 
 def live_tensor(model: Any, name: str) -> Any:

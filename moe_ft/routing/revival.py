@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moe_ft.model import ranks
-from moe_ft.model.anatomy import MoELayer
-from moe_ft.model.overlay_model import overlay_model_of
+from moe_ft import ranks
+from moe_ft.anatomy.layers import MoELayer
+from moe_ft.overlay.model import overlay_model_of
 from moe_ft.routing.editing import live_tensor, trainable_router_tensors
 
 _ROW_NOISE = 0.1  # relative to the donor's row: enough for the two to split its tokens

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from moe_ft.model.anatomy import MoELayer
+from moe_ft.anatomy.layers import MoELayer
 
 # (features, logits) -> logits, each (tokens, ...), with logits in the router's own column order
 Edit = Callable[[Tensor, Tensor], Tensor]

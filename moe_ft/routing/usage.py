@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from moe_ft import ranks
+from moe_ft.anatomy.layers import MoELayer, find_layers
+from moe_ft.engine.runner import Runner
 from moe_ft.errors import UserError
 from moe_ft.example import Example
-from moe_ft.model import ranks
-from moe_ft.model.anatomy import MoELayer, find_layers
-from moe_ft.model.runner import Runner
 
 DEAD_BELOW = 0.01
 

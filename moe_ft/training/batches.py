@@ -9,9 +9,9 @@ import torch
 from torch.utils.data import DataLoader
 from transformers.trainer_pt_utils import get_length_grouped_indices
 
+from moe_ft import ranks
 from moe_ft.data.examples import Examples
 from moe_ft.example import Example
-from moe_ft.model import ranks
 from moe_ft.training.arguments import MoETrainingArguments
 
 

@@ -7,14 +7,14 @@ from transformers import Trainer, TrainerState
 from transformers.trainer import SCHEDULER_NAME, TRAINER_STATE_NAME
 from transformers.trainer_callback import ExportableState
 
+from moe_ft import ranks
 from moe_ft.callbacks.base import MoECallback
 from moe_ft.files import files_under, remove, staging_path
-from moe_ft.model import ranks
-from moe_ft.model.first_rank import on_first_rank
+from moe_ft.first_rank import on_first_rank
 from moe_ft.progress import say
-from moe_ft.training.file_names import optimizer_file
-from moe_ft.training.output_folder import OutputFolder
-from moe_ft.training.run_folder import RunFolder
+from moe_ft.training.folder.names import optimizer_file
+from moe_ft.training.folder.output import OutputFolder
+from moe_ft.training.folder.run import RunFolder
 
 
 def save_checkpoint(trainer: Trainer, output: OutputFolder) -> Path | None:

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from functools import cache
 
+from moe_ft.anatomy.growth import expert_groups
+from moe_ft.anatomy.layers import decoder_layers, parse_layers
 from moe_ft.errors import UserError
 from moe_ft.methods import presets
-from moe_ft.model.anatomy import decoder_layers, parse_layers
-from moe_ft.model.growth import expert_groups
-from moe_ft.model.overlay import Overlay
+from moe_ft.overlay.tensors import Overlay
 from moe_ft.routing.usage import Usage
 from moe_ft.training.settings import RunSettings
 

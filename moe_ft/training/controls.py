@@ -7,7 +7,7 @@ from moe_ft import callbacks
 from moe_ft.callbacks.base import MoECallback
 from moe_ft.data.examples import Examples
 from moe_ft.example import Example, take_tokens
-from moe_ft.retention.memory import Memory
+from moe_ft.retention.teacher import Memory
 from moe_ft.training.arguments import MoETrainingArguments
 
 _PROBE_TOKENS, _AIMING_TOKENS = 512, 1536

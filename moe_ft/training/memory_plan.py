@@ -5,10 +5,11 @@ from typing import Any
 
 import torch
 
-from moe_ft.model import hardware, ranks
-from moe_ft.model.anatomy import decoder_layers, device_of, dtype_of, linear_roles, named_tensors, owner_of
-from moe_ft.model.overlay import Overlay
-from moe_ft.model.runner import DEFAULT_TOKEN_BUDGET
+from moe_ft import ranks
+from moe_ft.anatomy.layers import decoder_layers, device_of, dtype_of, linear_roles, named_tensors, owner_of
+from moe_ft.engine import hardware
+from moe_ft.engine.runner import DEFAULT_TOKEN_BUDGET
+from moe_ft.overlay.tensors import Overlay
 
 GB = 1e9
 USABLE = {"cpu": 0.92, "cuda": 0.98}  # of the memory; the operating system needs its share of a CPU's

@@ -6,14 +6,14 @@ from typing import Any
 import torch
 
 from moe_ft.data.encoder import Limit
+from moe_ft.engine.hardware import default_dtype
+from moe_ft.engine.runner import DEFAULT_TOKEN_BUDGET
 from moe_ft.methods import presets
-from moe_ft.model.checkpoint import causal_skeleton, read_config, take_quantization
-from moe_ft.model.hardware import default_dtype
-from moe_ft.model.overlay import Overlay
-from moe_ft.model.overlay_config import OverlayConfig, is_overlay
-from moe_ft.model.runner import DEFAULT_TOKEN_BUDGET
-from moe_ft.model.stacks import BYTES_PER_WEIGHT
+from moe_ft.overlay.config import OverlayConfig, is_overlay
+from moe_ft.overlay.tensors import Overlay
 from moe_ft.routing.usage import Usage
+from moe_ft.storage.checkpoint import causal_skeleton, read_config, take_quantization
+from moe_ft.storage.stacks import BYTES_PER_WEIGHT
 from moe_ft.training.arguments import MoETrainingArguments
 from moe_ft.training.configure import candidate_method, configure
 from moe_ft.training.encoding import length_limit

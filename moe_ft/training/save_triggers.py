@@ -9,7 +9,7 @@ from time import monotonic
 import torch
 from transformers import TrainerCallback, TrainerControl, TrainerState
 
-from moe_ft.model import ranks
+from moe_ft import ranks
 from moe_ft.progress import say
 from moe_ft.training.arguments import MoETrainingArguments
 

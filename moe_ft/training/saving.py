@@ -12,22 +12,22 @@ from transformers import Trainer, TrainerCallback
 from transformers.trainer import SCHEDULER_NAME
 from transformers.trainer_utils import TrainOutput
 
+from moe_ft import ranks
 from moe_ft.callbacks.base import METRICS_FILE
 from moe_ft.errors import UserError
 from moe_ft.files import PathLike, files_under, move, real_path, remove, staging_path
-from moe_ft.model import ranks
-from moe_ft.model.first_rank import on_first_rank
-from moe_ft.model.overlay_config import is_overlay
-from moe_ft.model.overlay_model import OverlayModel
+from moe_ft.first_rank import on_first_rank
+from moe_ft.overlay.config import is_overlay
+from moe_ft.overlay.model import OverlayModel
 from moe_ft.progress import say
 from moe_ft.publish import hub
 from moe_ft.training.arguments import MoETrainingArguments
 from moe_ft.training.checkpoints import find_best_checkpoint, save_checkpoint
-from moe_ft.training.file_names import optimizer_file, overlay_files
-from moe_ft.training.folder_lock import locked
-from moe_ft.training.inputs import input_paths
-from moe_ft.training.output_folder import OutputFolder
-from moe_ft.training.run_folder import RunFolder
+from moe_ft.training.folder.inputs import input_paths
+from moe_ft.training.folder.lock import locked
+from moe_ft.training.folder.names import optimizer_file, overlay_files
+from moe_ft.training.folder.output import OutputFolder
+from moe_ft.training.folder.run import RunFolder
 from moe_ft.training.save_triggers import Interrupted, SaveTriggers
 
 _STOPPED_EARLY = "moe_ft.stopped_early"  # a key in a checkpoint's trainer state

@@ -8,14 +8,14 @@ from accelerate.utils.memory import clear_device_cache
 from torch import Tensor
 from transformers.trainer_jit_checkpoint import JITCheckpointCallback
 
+from moe_ft import ranks
 from moe_ft.adapter import MoEAdapter
 from moe_ft.data.examples import Examples
 from moe_ft.data.mix import load_data
 from moe_ft.data.sources import several_sources
+from moe_ft.engine.runner import Runner
 from moe_ft.errors import UserError
 from moe_ft.example import Example, shared_length
-from moe_ft.model import ranks
-from moe_ft.model.runner import Runner
 from moe_ft.progress import say
 from moe_ft.retention.replay import replay_budget
 from moe_ft.routing.editing import has_constant_weights, trainable_router_tensors
@@ -23,7 +23,7 @@ from moe_ft.training.arguments import MoETrainingArguments
 from moe_ft.training.batches import ExampleLoader, count_steps, examples_per_step
 from moe_ft.training.controls import retention_callbacks, routing_callbacks
 from moe_ft.training.encoding import encoder_for, length_limit
-from moe_ft.training.flags import check_arguments, check_data
+from moe_ft.training.flags.checks import check_arguments, check_data
 from moe_ft.training.memory_plan import LoadedPlan, fit_to_memory
 from moe_ft.training.saving import SavingTrainer
 

@@ -4,9 +4,9 @@ from torch.testing import assert_close
 from transformers import TrainerCallback
 
 from moe_ft import MoEAdapter, MoETrainer, MoETrainingArguments, UserError
+from moe_ft.anatomy.layers import find_layers
 from moe_ft.callbacks import BalanceCallback, RoutingMonitorCallback
-from moe_ft.model.anatomy import find_layers
-from moe_ft.model.runner import Runner
+from moe_ft.engine.runner import Runner
 from moe_ft.routing.usage import measure_usage
 from tests.callbacks.trainers import fit
 from tests.tiny import ROUTING_KINDS, chat_rows, tiny_model, tiny_tokenizer

@@ -6,7 +6,7 @@ from transformers import TrainerCallback
 
 from moe_ft import MoEAdapter
 from moe_ft import callbacks as moe
-from moe_ft.model.anatomy import find_layers
+from moe_ft.anatomy.layers import find_layers
 from tests.callbacks.trainers import fit, make_trainer
 from tests.tiny import ROUTING_KINDS, chat_rows, logits, tiny_model
 

@@ -6,8 +6,8 @@ from transformers import TrainerCallback
 
 from moe_ft import MoEAdapter, MoETrainer, MoETrainingArguments, load_examples
 from moe_ft import callbacks as moe
+from moe_ft.anatomy.layers import find_layers
 from moe_ft.callbacks.routed import RoutedCallback
-from moe_ft.model.anatomy import find_layers
 from moe_ft.routing.capacity import within_capacity
 from tests.callbacks.test_balance import router_gradient
 from tests.callbacks.trainers import fit

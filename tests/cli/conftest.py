@@ -1,6 +1,6 @@
 import pytest
 
-from moe_ft.training import run
+from moe_ft.workflows import train as run
 from tests.conftest import train_flags
 
 

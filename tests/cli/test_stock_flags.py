@@ -15,7 +15,7 @@ from moe_ft.data.examples import Examples
 from moe_ft.example import Example
 from moe_ft.training import trainer as trainer_module
 from moe_ft.training.batches import GlobalBatches
-from moe_ft.training.flags import check_data
+from moe_ft.training.flags.checks import check_data
 from tests.conftest import overlay, train_flags
 from tests.tiny import chat_rows, tiny_model, tiny_tokenizer
 

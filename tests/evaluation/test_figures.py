@@ -5,10 +5,10 @@ import torch
 
 from moe_ft import MoEAdapter, forgetting_metric, load_examples, measure_forgetting
 from moe_ft.data.encoder import Encoder
+from moe_ft.engine.runner import Runner
 from moe_ft.evaluation.answers import generate_answers, split_example, tool_call_is_valid
 from moe_ft.evaluation.comparison import compare
 from moe_ft.evaluation.forgetting import learning_figures
-from moe_ft.model.runner import Runner
 from tests.conftest import cli
 from tests.tiny import chat_rows, perturb, plain_loss, tiny_model, write_rows
 

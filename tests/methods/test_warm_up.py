@@ -2,9 +2,9 @@ import pytest
 import torch
 
 from moe_ft import MoEAdapter, MoETrainer, MoETrainingArguments, load_examples, measure_forgetting
+from moe_ft.engine.runner import Runner
 from moe_ft.methods.auto import choose_method
 from moe_ft.methods.presets import top_experts
-from moe_ft.model.runner import Runner
 from moe_ft.routing.usage import measure_usage
 from tests.tiny import ROUTING_KINDS, tiny_model
 

@@ -10,9 +10,9 @@ from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
 from moe_ft import MoEAdapter, UserError
-from moe_ft.model import writer
 from moe_ft.publish import export as exporting
 from moe_ft.publish.export import export
+from moe_ft.storage import writer
 from tests.conftest import cli
 from tests.tiny import logits, perturb, save_tiny
 

@@ -6,8 +6,8 @@ from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
 from moe_ft import MoEAdapter, reshape
+from moe_ft.anatomy.layers import find_layers
 from moe_ft.data.encoder import load_examples
-from moe_ft.model.anatomy import find_layers
 from moe_ft.reshape.observed import observe
 from tests.conftest import cli
 from tests.tiny import chat_rows, logits, save_tiny, tiny_model, tiny_tokenizer, write_rows

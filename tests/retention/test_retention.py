@@ -7,14 +7,14 @@ from moe_ft import MoEAdapter, measure_forgetting
 from moe_ft.callbacks import AnchorCallback
 from moe_ft.data.encoder import Encoder
 from moe_ft.data.suite import built_in_suite
+from moe_ft.engine.runner import Runner
 from moe_ft.example import repeats_itself
-from moe_ft.model.runner import Runner
 from moe_ft.report.verdict import forgetting
 from moe_ft.retention import sampling
-from moe_ft.retention.memory import Teacher
 from moe_ft.retention.replay import gather_replay, replay_budget
 from moe_ft.retention.selection import unlike
 from moe_ft.retention.shield import Damper
+from moe_ft.retention.teacher import Teacher
 from tests.callbacks.trainers import fit
 from tests.conftest import cli, train_flags
 from tests.tiny import logits, perturb, random_examples, tiny_model, write_rows

@@ -8,8 +8,9 @@ from pathlib import Path
 
 import torch
 
-from moe_ft.model import ranks
-from moe_ft.training import checkpoints, replacing, save_triggers
+from moe_ft import ranks
+from moe_ft.training import checkpoints, save_triggers
+from moe_ft.training.folder import replacing
 from moe_ft.training.trainer import MoETrainer
 
 

@@ -7,7 +7,7 @@ import sys
 from contextlib import contextmanager
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["moe_ft.training.run", "transformers.models.granitemoe.modeling_granitemoe"])
+_CONTEXT.set_forkserver_preload(["moe_ft.workflows.train", "transformers.models.granitemoe.modeling_granitemoe"])
 
 
 def _command(arguments, environment, log, prepare):

@@ -9,8 +9,8 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 from moe_ft import MoEAdapter, UserError
-from moe_ft.model.overlay_config import FORMAT_VERSION
-from moe_ft.training import run as run_module
+from moe_ft.overlay.config import FORMAT_VERSION
+from moe_ft.workflows import train as run_module
 from tests.conftest import cli, overlay, train_flags
 from tests.tiny import chat_rows, logits, save_tiny, write_rows
 from tests.training import faults

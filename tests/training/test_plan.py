@@ -3,7 +3,7 @@ import re
 import pytest
 from transformers import AutoConfig
 
-from moe_ft.model import hardware
+from moe_ft.engine import hardware
 from tests.conftest import cli, train_flags
 from tests.tiny import tiny_model
 

@@ -1,0 +1,1 @@
+"""What a model is: its layers, routers and experts, and what changes when it grows."""

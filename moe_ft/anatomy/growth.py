@@ -1,0 +1,107 @@
+"""What changes when a model gets another number of experts, found by comparing two weightless models."""
+
+import copy
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM
+
+from moe_ft.anatomy.layers import find_layers, named_tensors
+from moe_ft.errors import UserError
+
+_COUNT_KEYS = ("num_local_experts", "n_routed_experts", "num_experts", "moe_num_experts")
+
+
+def weightless_model(config: Any, **options: Any) -> Any:
+    with torch.device("meta"):
+        return AutoModelForCausalLM.from_config(copy.deepcopy(config), **options)
+
+
+def stock_config(config: Any) -> Any:
+    """A copy of a live model's config, without the kernels that moe_ft chose for it."""
+    config = copy.deepcopy(config)
+    config._attn_implementation = config._experts_implementation = None
+    vars(config).pop("distributed_config", None)
+    return config
+
+
+def expert_groups(config: Any) -> int:
+    config = config.get_text_config()
+    if getattr(config, "topk_method", None) == "greedy":
+        return 1
+    return getattr(config, "n_group", None) or getattr(config, "num_expert_group", None) or 1
+
+
+@dataclass(frozen=True)
+class Growth:
+    old_count: int
+    new_count: int
+    groups: int
+    count_keys: list[str]  # config keys that hold the count
+    axes: dict[str, int]  # tensor name -> its expert axis
+    counts: dict[str, Any]  # name of an attribute that holds the count -> its value in the resized model
+
+    @property
+    def order(self) -> list[int]:
+        """For each place in the grown model, the expert that sits there. New experts end each group."""
+        old, new = self.old_count // self.groups, (self.new_count - self.old_count) // self.groups
+        return [
+            expert
+            for group in range(self.groups)
+            for expert in (
+                *range(group * old, (group + 1) * old),
+                *range(self.old_count + group * new, self.old_count + (group + 1) * new),
+            )
+        ]
+
+    def grow(self, name: str, old: Tensor, new: Tensor) -> Tensor:
+        """Insert the new experts' slices. Rows that follow the experts in a router stay last."""
+        axis = self.axes[name]
+        experts, extra = old.split([self.old_count, old.shape[axis] - self.old_count], axis)
+        pairs = zip(experts.chunk(self.groups, axis), new.to(old.dtype).chunk(self.groups, axis), strict=True)
+        return torch.cat([*(part for pair in pairs for part in pair), extra], axis)
+
+    def config(self, config: Any) -> Any:
+        return _with_count(config, self.count_keys, self.new_count)
+
+
+def _with_count(config: Any, keys: list[str], count: int) -> Any:
+    config = stock_config(config)
+    for key in keys:
+        setattr(config.get_text_config(), key, count)
+    return config
+
+
+def plan_growth(config: Any, change: int) -> Growth:
+    """Plan for `change` more experts in every layer; a negative number plans for fewer."""
+    before = weightless_model(stock_config(config))
+    layers = find_layers(before)
+    count, groups = layers[0].num_experts, expert_groups(config)
+    if change % groups:
+        raise UserError(
+            f"This model routes within {groups} groups of experts, so their number must change by a multiple of "
+            f"{groups}, not by {abs(change)}."
+        )
+    keys = [key for key in _COUNT_KEYS if vars(config.get_text_config()).get(key) == count]
+    after = weightless_model(_with_count(config, keys, count + change))
+    if any(layer.num_experts != count + change for layer in find_layers(after)):
+        raise UserError(f"The config of {config.model_type} cannot express {count + change} experts in every layer.")
+    shapes = {name: tensor.shape for name, tensor in named_tensors(before)}
+    axes = {
+        name: axis
+        for name, tensor in named_tensors(after)
+        for axis, size in enumerate(tensor.shape)
+        if size != shapes[name][axis]
+    }
+    counts: dict[str, Any] = {
+        f"{name}.{key}": value
+        for layer in layers
+        for name, module in after.get_submodule(layer.block_name).named_modules(prefix=layer.block_name)
+        for key, value in vars(module).items()
+        if type(value) is int and value != getattr(before.get_submodule(name), key) and name != layer.experts_name
+    }
+    routers = {layer.router_name: after.get_submodule(layer.router_name) for layer in layers}
+    counts |= {f"{name}.config": router.config for name, router in routers.items() if "config" in vars(router)}
+    return Growth(count, count + change, groups, keys, axes, counts)

@@ -1,0 +1,1 @@
+"""How a model runs: devices, batches, experts, attention and the head."""

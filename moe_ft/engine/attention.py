@@ -1,0 +1,63 @@
+"""Attention over a packed batch: each example's tokens are gathered into a row of their own, and attend causally."""
+
+import sys
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import eager_mask, sdpa_mask
+
+from moe_ft.engine.batch import BATCH_KWARG, Batch
+from moe_ft.engine.blocked_attention import blocked_attention
+
+PACKED_NAMES = {"sdpa": "moe_ft_sdpa", "eager": "moe_ft_eager"}
+
+
+class NotPackable(Exception):
+    """The family adds something of its own to attention that depends on the layout."""
+
+
+def _attend(
+    kind: str, module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any = None, **options: Any
+) -> tuple[Tensor, Any]:
+    stock = sdpa_attention_forward if kind == "sdpa" else sys.modules[type(module).__module__].eager_attention_forward
+    batch: Batch | None = options.pop(BATCH_KWARG, None)
+    if batch is None or not batch.groups:
+        return stock(module, query, key, value, attention_mask, **options)
+    if attention_mask is None or attention_mask.numel() != 1 or options.get("position_bias") is not None:
+        raise NotPackable
+    by_node = [states[0].transpose(0, 1) for states in (query, key, value)]
+    outputs, start = [], 0
+    for group in batch.groups:
+        nodes = slice(start, start + group.numel()) if batch.origins is None else group.flatten()
+        rows = [_pick(states, nodes).unflatten(0, group.shape).transpose(1, 2) for states in by_node]
+        outputs.append(_attend_rows(kind, stock, module, rows, options).flatten(0, 1))
+        start += group.numel()
+    output = torch.cat(outputs) if len(outputs) > 1 else outputs[0]
+    return (output if batch.origins is None else output.index_select(0, batch.origins))[None], None
+
+
+def _attend_rows(kind: str, stock: Any, module: Any, rows: list[Tensor], options: dict[str, Any]) -> Tensor:
+    query, key, value = rows
+    length, window = query.shape[2], options.get("sliding_window")
+    causal = kind == "sdpa" and (window is None or length <= window)
+    if causal and not options.get("dropout") and query.is_cpu and query.dtype == torch.bfloat16:
+        return blocked_attention(query, key, value, options.get("scaling") or query.shape[-1] ** -0.5)
+    return stock(module, *rows, None if causal else _mask(length, window, query), **options)[0]
+
+
+def _pick(states: Tensor, nodes: slice | Tensor) -> Tensor:
+    return states[nodes] if isinstance(nodes, slice) else states.index_select(0, nodes)
+
+
+def _mask(length: int, window: int | None, like: Tensor) -> Tensor:
+    visible = torch.ones(length, length, dtype=torch.bool, device=like.device).tril().triu(1 - (window or length))
+    return like.new_zeros(1, 1, length, length).masked_fill(~visible, torch.finfo(like.dtype).min)
+
+
+for _kind, _stock_mask in (("sdpa", sdpa_mask), ("eager", eager_mask)):
+    AttentionInterface.register(PACKED_NAMES[_kind], partial(_attend, _kind))
+    AttentionMaskInterface.register(PACKED_NAMES[_kind], _stock_mask)

@@ -1,0 +1,186 @@
+"""The experts function: one forward and one backward pass, written over tiles, for every method and family."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+
+from moe_ft.anatomy.layers import MoELayer, find_layers
+from moe_ft.engine.tiles import Tile, make_tiles
+from moe_ft.ranks import rank
+
+IMPLEMENTATION = "moe_ft"
+Activation = Callable[[Tensor], Tensor]
+
+
+class Projection(NamedTuple):
+    """`x @ (matrix + b @ a).T + bias` for each expert. The gradients of these tensors use the same type."""
+
+    matrix: Any  # (experts, outputs, inputs)
+    bias: Any = None  # (experts, outputs)
+    a: Any = None  # (experts, rank, inputs)
+    b: Any = None  # (experts, outputs, rank), already scaled
+
+    def forward(self, tile: Tile, rows: Tensor) -> Tensor:
+        """Without the bias, which the two projections weight differently."""
+        result = tile.product(rows, self.matrix)
+        if self.a is not None:
+            tile.product(tile.product(rows, self.a), self.b, add_to=result)
+        return result
+
+    def backward(self, tile: Tile, grad: Tensor, wants_input: bool) -> tuple[Any, Any]:
+        """The gradients of the input and of the low-rank code."""
+        grad_input = tile.product(grad, self.matrix, backward=True) if wants_input else None
+        grad_code = None if self.a is None else tile.product(grad, self.b, backward=True)
+        if wants_input and grad_code is not None:
+            tile.product(grad_code, self.a, backward=True, add_to=grad_input)
+        return grad_input, grad_code
+
+    def accumulate(self, totals: "Projection", tile: Tile, rows: Tensor, grad: Tensor, grad_code: Tensor) -> None:
+        if totals.matrix is not None:
+            tile.add_outer(totals.matrix, grad, rows)
+        if totals.a is not None:
+            tile.add_outer(totals.a, grad_code, rows)
+        if totals.b is not None:
+            tile.add_outer(totals.b, grad, tile.product(rows, self.a))
+
+
+def _activate(activation: Activation, pre: Tensor, weight: Tensor) -> Tensor:
+    return activation(pre) * weight
+
+
+def _activate_backward(activation: Activation, pre: Tensor, weight: Tensor, grad: Tensor) -> tuple[Tensor, ...]:
+    """Recompute the weighted activation, and give the gradients of `pre` and `weight`."""
+    inner, pull_back = torch.func.vjp(activation, pre)[:2]
+    return inner * weight, pull_back(grad * weight)[0], (grad * inner).sum(-1, dtype=torch.float32)
+
+
+def _slot_weights(weights: Tensor, dtype: torch.dtype) -> Tensor:
+    return F.pad(weights.flatten().to(dtype), (0, 1))[:, None]
+
+
+def _without_autocast(like: Tensor) -> AbstractContextManager[Any]:
+    kind = like.device.type
+    return torch.autocast(kind, enabled=False) if torch.amp.is_autocast_available(kind) else nullcontext()
+
+
+class _Experts(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weights: Tensor, plan: tuple[Any, ...], *tensors: Any) -> Tensor:
+        tiles, activation, will_train = plan
+        up, down = Projection(*tensors[:4]), Projection(*tensors[4:])
+        slot_weights = _slot_weights(weights, hidden.dtype)
+        output = torch.zeros_like(hidden)
+        pre_activations = []
+        for tile in tiles:
+            weight = slot_weights[tile.slots]
+            pre = up.forward(tile, hidden.index_select(0, tile.tokens))
+            if up.bias is not None:
+                pre += tile.bias(up.bias, pre.dtype)
+            rows = down.forward(tile, tile.fuse(_activate)(activation, pre, weight))
+            if down.bias is not None:
+                rows += weight * tile.bias(down.bias, rows.dtype)
+            tile.combine(output, rows)
+            if will_train:
+                pre_activations.append(pre)
+        ctx.save_for_backward(hidden, weights, *pre_activations)
+        ctx.tiles, ctx.activation, ctx.projections = tiles, activation, (up, down)
+        return output
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Any, ...]:
+        hidden, weights, *pre_activations = ctx.saved_tensors
+        up, down = ctx.projections
+        wants_hidden, wants_weights, _, *wanted = ctx.needs_input_grad
+        # Zeros, not None, for experts without tokens: every rank must bring a gradient to the all-reduce.
+        totals = [torch.zeros_like(t) if want else None for t, want in zip((*up, *down), wanted, strict=True)]
+        up_totals, down_totals = Projection(*totals[:4]), Projection(*totals[4:])
+        slot_weights = _slot_weights(weights, hidden.dtype)
+        grad_hidden = torch.zeros_like(hidden) if wants_hidden else None
+        grad_weights = torch.zeros(len(slot_weights), device=hidden.device)
+        grad_output = grad_output.contiguous()
+        with _without_autocast(hidden):
+            for tile, pre in zip(ctx.tiles, pre_activations, strict=True):
+                weight, grad = slot_weights[tile.slots], grad_output.index_select(0, tile.tokens)
+                grad_inner, grad_code = down.backward(tile, grad, wants_input=True)
+                inner, grad_pre, grad_weight = tile.fuse(_activate_backward)(ctx.activation, pre, weight, grad_inner)
+                down.accumulate(down_totals, tile, inner, grad, grad_code)
+                if down.bias is not None:
+                    grad_weight += (grad * tile.bias(down.bias, grad.dtype)).sum(-1)
+                if down_totals.bias is not None:
+                    tile.add_rows(down_totals.bias, grad * weight)
+                    tile.add_rows(up_totals.bias, grad_pre)
+                grad_weights[tile.slots] = grad_weight
+                grad_rows, grad_code = up.backward(tile, grad_pre, wants_hidden)
+                if any(wanted):
+                    up.accumulate(up_totals, tile, hidden.index_select(0, tile.tokens), grad_pre, grad_code)
+                if wants_hidden:
+                    tile.combine(grad_hidden, grad_rows)
+        return (
+            grad_hidden,
+            grad_weights[:-1].view_as(weights).to(weights.dtype) if wants_weights else None,
+            None,
+            *totals,
+        )
+
+
+def run_experts(
+    layer: MoELayer,
+    tensors: Sequence[Any],
+    hidden: Tensor,
+    index: Tensor,
+    weights: Tensor,
+    low_rank: Sequence[Any] | None = None,
+    members: Sequence[int] = (),
+) -> Tensor:
+    """The weighted sum of a bank of experts over tokens `hidden`; slots with zero weight cost nothing.
+
+    `tensors` follow `layer.expert_tensors`, in the family's own orientation. `low_rank` is A and B of the up
+    projection, then of the down projection. `members` are the layer-wide numbers of the bank's experts.
+    """
+    module = layer.experts
+    up, down = (m.mT if module.is_transposed and isinstance(m, Tensor) else m for m in tensors[:2])
+    up_bias, down_bias = tensors[2:] or (None, None)
+    up_a, up_b, down_a, down_b = low_rank or [None] * 4
+    count = up.shape[0]
+    aligned = all(size % 8 == 0 for size in (*up.shape[1:], *down.shape[1:]))  # the grouped product's 16-byte rule
+    activation = module._apply_gate if module.has_gate else module.act_fn
+
+    def apply(hidden: Tensor, index: Tensor, weights: Tensor) -> Tensor:
+        plan = make_tiles(index, weights, count, hidden.dtype, aligned), activation, torch.is_grad_enabled()
+        with _without_autocast(hidden):
+            return _Experts.apply(hidden, weights, plan, up, up_bias, up_a, up_b, down, down_bias, down_a, down_b)
+
+    if not module.has_post_expert_norm:
+        return apply(hidden, index, weights)
+    # The norm comes between an expert and its weight, so each slot is run as a token of its own.
+    ids = index.flatten().clamp(0, count - 1)
+    rows = apply(hidden.repeat_interleave(index.shape[1], 0), ids[:, None], (weights != 0).view(-1, 1).to(hidden.dtype))
+    ids = torch.tensor(members, device=ids.device)[ids]
+    rows = module._apply_post_expert_norm(rows, ids if layer.columns is None else layer.columns[ids])
+    return (rows.view(*index.shape, -1) * weights[..., None]).sum(1).to(hidden.dtype)
+
+
+def _base_experts(module: Any, hidden: Tensor, index: Tensor, weights: Tensor) -> Tensor:
+    layer: MoELayer = module.moe_layer
+    tensors = [getattr(module, name) for name in layer.expert_tensors]
+    low_rank = layer.low_rank() if layer.low_rank else None
+    local = tensors[0].shape[0]
+    # Under expert parallelism this rank holds a run of the experts, and `index` counts from its start.
+    first = rank() % (layer.num_experts // local) * local
+    if low_rank and local < layer.num_experts:
+        low_rank = tuple(factor[first : first + local] for factor in low_rank)
+    return run_experts(layer, tensors, hidden, index, weights, low_rank, range(first, first + local))
+
+
+ALL_EXPERTS_FUNCTIONS.register(IMPLEMENTATION, _base_experts)
+
+
+def use_fast_experts(model: Any) -> None:
+    for layer in find_layers(model):
+        layer.experts.config._experts_implementation = IMPLEMENTATION

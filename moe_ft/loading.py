@@ -1,0 +1,142 @@
+"""Loads a base model in the form that suits this machine."""
+
+from functools import lru_cache, partial
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+
+from moe_ft.anatomy.layers import find_layers, has_experts, owner_of
+from moe_ft.engine.experts import use_fast_experts
+from moe_ft.engine.hardware import default_device, default_dtype
+from moe_ft.errors import UserError, first_line
+from moe_ft.files import PathLike
+from moe_ft.overlay.config import OverlayConfig, absolute_source, is_overlay
+from moe_ft.overlay.fold import unfilled_model
+from moe_ft.overlay.model import OverlayModel
+from moe_ft.progress import track
+from moe_ft.storage.checkpoint import Checkpoint
+from moe_ft.storage.stacks import DiskStack
+from moe_ft.storage.stacks import quantize as quantize_stack
+
+
+def load_tokenizer(source: PathLike, revision: str | None = None, trust_remote_code: bool = False) -> Any:
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(source, revision=revision, trust_remote_code=trust_remote_code)
+    except (OSError, ValueError) as error:
+        raise UserError(f"Cannot load the tokenizer of {source}: {first_line(error)}") from error
+    if not tokenizer("a", add_special_tokens=False).input_ids:
+        raise UserError(f"{source} has no tokenizer files.")
+    return tokenizer
+
+
+def load_served_tokenizer(source: PathLike, revision: str | None = None, trust_remote_code: bool = False) -> Any:
+    """A checkpoint's tokenizer, or that of a run's base with the template that the run was trained with."""
+    if not is_overlay(source):
+        return load_tokenizer(source, revision, trust_remote_code)
+    config = OverlayConfig.read(source)
+    tokenizer = load_tokenizer(config.base_location(source), config.base_revision, trust_remote_code)
+    tokenizer.chat_template = config.chat_template or tokenizer.chat_template
+    return tokenizer
+
+
+def load_model(
+    source: PathLike | Checkpoint,
+    dtype: torch.dtype | None = None,
+    device: torch.device | None = None,
+    quantize: str | None = None,
+    fsdp_size: int = 1,
+    ep_size: int = 1,
+    experts_on_disk: bool = False,
+) -> Any:
+    """Load an MoE for moe_ft, one tensor at a time.
+
+    Experts stay in the checkpoint's own type where that is smaller than `dtype` (bfloat16 under float32, FP8,
+    MXFP4), or are quantised to `int8` or `nf4` as they arrive. Only moe_ft's experts function can run those.
+    `experts_on_disk` is for comparisons: it holds one layer's experts at a time, and also takes dense models.
+    """
+    checkpoint = source if isinstance(source, Checkpoint) else Checkpoint(source)
+    device = device or default_device()
+    dtype = dtype or default_dtype(device)
+    if not experts_on_disk:
+        find_layers(checkpoint.model)
+    if quantize not in (None, "int8", "nf4"):
+        raise UserError(f"--quantize is int8 or nf4, not {quantize}.")
+    if max(fsdp_size, ep_size) > 1:
+        model = _load_sharded(checkpoint, dtype, fsdp_size, ep_size)
+    else:
+        model = _load_streaming(checkpoint, dtype, device, quantize, experts_on_disk)
+    model.name_or_path = model.config.name_or_path = checkpoint.source
+    model.config._commit_hash = checkpoint.revision
+    model.expert_quantization = quantize
+    if has_experts(model):
+        use_fast_experts(model)
+    return model.eval()
+
+
+def base_checkpoint(run: PathLike, base: PathLike | None = None, trust_remote_code: bool = False) -> Checkpoint:
+    """The checkpoint that a run was trained on, or `base` in its place."""
+    config = OverlayConfig.read(run)
+    if not (base or config.base_model):
+        raise UserError(f"{run} does not say where its base model is. Name it with --base.")
+    return Checkpoint(base or config.base_location(run), None if base else config.base_revision, trust_remote_code)
+
+
+def load_trained(run: PathLike, base: Any = None, trust_remote_code: bool = False, **options: Any) -> OverlayModel:
+    """A saved overlay on its base, which may be given as a loaded model. `options` are `load_model`'s."""
+    config = OverlayConfig.read(run)
+    if not isinstance(base, nn.Module):
+        checkpoint = base_checkpoint(run, base, trust_remote_code)
+        base = load_model(checkpoint, **{"quantize": config.quantize, **options})
+        config.base_model = absolute_source(checkpoint.source)
+    model = OverlayModel(base, config)
+    model.overlay.load(run)
+    return model
+
+
+def _load_sharded(checkpoint: Checkpoint, dtype: torch.dtype, fsdp_size: int, ep_size: int) -> Any:
+    from transformers.distributed import DistributedConfig
+
+    sharding = DistributedConfig(fsdp_size=max(fsdp_size, ep_size), ep_size=ep_size)
+    return AutoModelForCausalLM.from_pretrained(checkpoint.folder, dtype=dtype, distributed_config=sharding)
+
+
+def _load_streaming(
+    checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device, quantize: str | None, on_disk: bool
+) -> Any:
+    model = unfilled_model(checkpoint.config, dtype)
+    stacks = {name for layer in (find_layers(model) if has_experts(model) else ()) for name in layer.expert_names[:2]}
+    read_cached = lru_cache(maxsize=2)(checkpoint.read)
+    keep_float32 = list(model._get_dtype_plan(dtype))
+    for name in track(checkpoint.groups, "Loading weights", "tensor"):
+        owner, attribute = owner_of(model, name)
+        empty = getattr(owner, attribute)
+        value: Any = None
+        if name in stacks and on_disk:
+            value = DiskStack(partial(read_cached, name), owner.is_transposed)
+        elif name in stacks and not quantize:
+            value = checkpoint.read_quantized(name, owner.is_transposed)
+        if value is None:
+            value = checkpoint.read(name)
+        if value.shape != empty.shape:
+            raise UserError(
+                f"{name} in {checkpoint.source} is {tuple(value.shape)}; its config says {tuple(empty.shape)}."
+            )
+        if name in stacks and quantize:
+            value = quantize_stack(value.to(device), quantize, owner.is_transposed)
+        if isinstance(value, nn.Module):
+            delattr(owner, attribute)
+        else:
+            wanted = torch.float32 if any(part in name for part in keep_float32) else empty.dtype
+            if name not in stacks or value.dtype.itemsize >= wanted.itemsize:
+                value = value.to(wanted)
+            # The copy lets go of the file, whose mapped pages would otherwise count as this process's memory.
+            value = value.to(device, copy=True)
+            value = nn.Parameter(value, requires_grad=False) if isinstance(empty, nn.Parameter) else value
+        setattr(owner, attribute, value)
+    model.tie_weights()
+    model._weight_conversions = checkpoint.model._weight_conversions
+    if (checkpoint.folder / "generation_config.json").exists():
+        model.generation_config = GenerationConfig.from_pretrained(checkpoint.folder)
+    return model.to(device)

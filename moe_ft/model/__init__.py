@@ -1,1 +1,0 @@
-"""Finding a model's routers and experts, and running it with an overlay."""

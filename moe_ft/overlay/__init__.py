@@ -1,0 +1,1 @@
+"""What trains on top of the frozen base."""

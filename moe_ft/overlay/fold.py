@@ -1,0 +1,73 @@
+"""Folds an overlay into base tensors, one at a time."""
+
+from typing import Any
+
+import torch
+from accelerate import init_empty_weights
+from torch import Tensor
+from transformers import AutoModelForCausalLM
+
+from moe_ft.anatomy.growth import stock_config
+from moe_ft.anatomy.layers import device_of, dtype_of
+from moe_ft.overlay.tensors import Overlay
+from moe_ft.ranks import whole
+
+
+def changed_names(overlay: Overlay) -> set[str]:
+    return {name for _, name, _ in overlay.items()} | set(overlay.growth.axes if overlay.growth else ())
+
+
+@torch.no_grad()
+def fold(overlay: Overlay, name: str, tensor: Tensor) -> Tensor:
+    """The stock tensor that computes what `tensor` and the overlay do. Sums are in float32 and rounded once."""
+    config, growth = overlay.config, overlay.growth
+
+    def piece(kind: str) -> Any:
+        value = overlay.get(kind, name)
+        return None if value is None else whole(value).to(tensor.device)
+
+    copy, a, b, selected, new = map(piece, ("copy", "lora_a", "lora_b", "selected", "plugin"))
+    layer = next((layer for layer in overlay.layers if name in layer.expert_names), None)
+    scale = config.lora_alpha / config.lora_rank if config.lora_rank else 0.0
+    if layer is None:
+        result = tensor if copy is None else copy
+        result = (result if a is None else result.float() + scale * b @ a).to(tensor.dtype, copy=True)
+    else:
+        result = tensor.clone()
+        for place, expert in enumerate(config.lora_experts[layer.index] if a is not None else ()):
+            update = scale * b[place] @ a[place]
+            result[expert] = result[expert].float() + (update.T if layer.experts.is_transposed else update)
+        if selected is not None:
+            result[config.selected_experts[layer.index]] = selected.to(tensor.dtype)
+    if growth and name in growth.axes:
+        result = growth.grow(
+            name, result, result.new_zeros(config.new_experts, *result.shape[1:]) if new is None else new
+        )
+    return result
+
+
+def unfilled_model(config: Any, dtype: torch.dtype, **options: Any) -> Any:
+    """A model whose parameters have no memory yet, and whose computed buffers are ready."""
+    with init_empty_weights(include_buffers=False):
+        return AutoModelForCausalLM.from_config(config, dtype=dtype, **options)
+
+
+def merged_model(overlay: Overlay) -> Any:
+    """A stock model with the overlay folded in. It shares unchanged tensors with the base, which stays as it is."""
+    base = overlay.base
+    config = overlay.growth.config(base.config) if overlay.growth else stock_config(base.config)
+    merged = unfilled_model(config, dtype_of(base))
+    changed = changed_names(overlay)
+    expert_names = {name for layer in overlay.layers for name in layer.expert_names}
+    state = {}
+    for name in merged.state_dict():
+        tensor = overlay.base_tensor(name)
+        tensor = tensor.to(dtype_of(base)) if name in expert_names else tensor
+        state[name] = fold(overlay, name, tensor) if name in changed else tensor
+    for tied, source in base.all_tied_weights_keys.items():
+        state[tied] = state[source]
+    merged.load_state_dict(state, assign=True)
+    merged.tie_weights()
+    merged.generation_config = base.generation_config
+    merged._weight_conversions = getattr(base, "_weight_conversions", None)  # keeps the base's tensor names on disk
+    return merged.to(device_of(base)).eval()

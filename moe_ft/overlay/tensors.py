@@ -1,0 +1,179 @@
+"""The overlay's tensors: everything that trains, in float32, apart from the frozen base."""
+
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from moe_ft import ranks
+from moe_ft.anatomy.growth import Growth, plan_growth
+from moe_ft.anatomy.layers import MoELayer, device_of, find_layers, owner_of
+from moe_ft.errors import UserError
+from moe_ft.files import PathLike, atomic, write_json
+from moe_ft.overlay.config import CONFIG_FILE, WEIGHTS_FILE, OverlayConfig
+from moe_ft.storage.stacks import StoredStack
+
+DORMANT_BIAS = -1e4
+
+
+class Overlay(nn.Module):
+    """Tensors keyed by a piece and the name of the base tensor that they change.
+
+    The pieces are `lora_a` and `lora_b` (a low-rank update), `copy` (a replacement), `selected` (replacements for
+    some experts of a stack) and `plugin` (the new experts' slices of any tensor with an expert axis).
+    """
+
+    base: Any
+
+    def __init__(self, base: Any, config: OverlayConfig, device: torch.device | None = None) -> None:
+        super().__init__()
+        vars(self)["base"] = base  # not a submodule
+        self.config = config
+        self.layers = find_layers(base)
+        self.growth: Growth | None = None
+        self._device = device
+        self.rebuild()
+
+    def get(self, piece: str, name: str) -> Any:
+        return self._parameters.get(f"{piece}:{name}".replace(".", "/"))
+
+    def base_tensor(self, name: str) -> Tensor:
+        """A base tensor in full, however it is stored."""
+        stored = getattr(*owner_of(self.base, name))
+        return stored.dense(torch.float32) if isinstance(stored, StoredStack) else ranks.whole(stored.detach())
+
+    def items(self) -> Iterator[tuple[str, str, Any]]:
+        for key, tensor in self._parameters.items():
+            piece, _, name = key.partition(":")
+            yield piece, name.replace("/", "."), tensor
+
+    def rebuild(self) -> None:
+        """Make the tensors match the config. Those that exist keep their values."""
+        added = self.growth.new_count - self.growth.old_count if self.growth else 0
+        if added != self.config.new_experts:
+            self.growth = plan_growth(self.base.config, self.config.new_experts) if self.config.new_experts else None
+        earlier: dict[str, Any] = dict(self._parameters)
+        self._parameters.clear()
+        weightless = device_of(self.base).type == "meta"
+        for piece, name, shape, start, trains in self._layout():
+            key = f"{piece}:{name}".replace(".", "/")
+            if key not in earlier or earlier[key].shape != tuple(shape):
+                stored = getattr(*owner_of(self.base, name))
+                device = self._device or stored.device
+                value = (
+                    torch.empty(shape, device=device) if weightless else start().to(device, torch.float32, copy=True)
+                )
+                earlier[key] = nn.Parameter(self._placed(piece, name, value.contiguous()), requires_grad=trains)
+            self._parameters[key] = earlier[key]
+
+    def _placed(self, piece: str, name: str, value: Tensor) -> Tensor:
+        """Shard what would otherwise put a whole copy of a sharded model on every rank."""
+        whole_layers = piece == "copy" or (piece == "selected" and len(value) == self.layers[0].num_experts)
+        in_router = any(name in self.router_names(layer) or name == layer.selection_bias_name for layer in self.layers)
+        if not (ranks.is_sharded(self.base) and whole_layers and value.ndim > 1) or in_router:
+            return value
+        from torch.distributed.tensor import Shard, distribute_tensor
+
+        return distribute_tensor(value, self.base._device_mesh["fsdp"], [Shard(0)], src_data_rank=None)
+
+    def router_names(self, layer: MoELayer) -> list[str]:
+        """The router's trainable tensors. A selection bias gets no gradient, so it is not among them."""
+        names = [name for name, _ in layer.router.named_parameters(layer.router_name)]
+        return [name for name in names if name != layer.selection_bias_name]
+
+    def grown_names(self, layer: MoELayer) -> list[str]:
+        """The layer's tensors with an expert axis, other than the experts' own matrices and biases."""
+        axes = self.growth.axes if self.growth else {}
+        return [name for name in axes if name.startswith(f"{layer.block_name}.") and name not in layer.expert_names]
+
+    def _shape(self, name: str) -> torch.Size:
+        return getattr(*owner_of(self.base, name)).shape
+
+    def _layout(self) -> Iterator[tuple[str, str, tuple[int, ...], Callable[[], Tensor], bool]]:
+        """Piece, base name, shape, starting value, and whether it trains."""
+        config = self.config
+        biases = {layer.selection_bias_name for layer in self.layers}
+        for name in config.lora_linears:
+            yield from self._low_rank(name, (), *self._shape(name))
+        for name in config.copies:
+            yield "copy", name, self._shape(name), partial(self.base_tensor, name), name not in biases
+        for layer in self.layers:
+            if adapted := config.lora_experts.get(layer.index):
+                for name in layer.expert_names[:2]:
+                    shape = self._shape(name)
+                    yield from self._low_rank(
+                        name, (len(adapted),), *shape[1:][:: -1 if layer.experts.is_transposed else 1]
+                    )
+            if selected := config.selected_experts.get(layer.index):
+                for name in layer.expert_names:
+                    size = (len(selected), *self._shape(name)[1:])
+                    yield "selected", name, size, partial(self._experts_of, name, selected), True
+            if self.growth:
+                yield from self._plugin(layer, self.growth)
+
+    def _low_rank(self, name: str, experts: tuple[int, ...], outputs: int, inputs: int) -> Iterator[Any]:
+        a_shape, b_shape = (*experts, self.config.lora_rank, inputs), (*experts, outputs, self.config.lora_rank)
+        yield "lora_a", name, a_shape, lambda: (2 * torch.rand(a_shape) - 1) / math.sqrt(inputs), True
+        yield "lora_b", name, b_shape, partial(torch.zeros, b_shape), True
+
+    def _experts_of(self, name: str, experts: list[int]) -> Tensor:
+        return self.base_tensor(name)[experts]
+
+    def _plugin(self, layer: MoELayer, growth: Growth) -> Iterator[Any]:
+        count, trains = self.config.new_experts, layer.index in self.config.plugin_layers
+        for name in layer.expert_names if trains else []:
+            clones = [expert % layer.num_experts for expert in range(count)]
+            yield "plugin", name, (count, *self._shape(name)[1:]), partial(self._experts_of, name, clones), True
+        for name in self.grown_names(layer):
+            shape = list(self._shape(name))
+            shape[growth.axes[name]] = count
+            start = partial(torch.full, shape, DORMANT_BIAS) if is_bias(name) else partial(self.mean_slices, name)
+            yield "plugin", name, tuple(shape), start, trains and name == layer.router_weight_name
+
+    def mean_slices(self, name: str) -> Tensor:
+        """The average old expert's slice, once for each new expert. An average router row is hardly ever picked."""
+        assert self.growth
+        axis = self.growth.axes[name]
+        old = self.base_tensor(name).float().narrow(axis, 0, self.growth.old_count)
+        return old.mean(axis, keepdim=True).repeat_interleave(self.config.new_experts, axis)
+
+    def save(self, folder: PathLike) -> None:
+        """Write the weights, then the config that marks them complete. Every rank calls this; the first writes."""
+        tensors = {}
+        for piece, name, tensor in self.items():
+            gathered = ranks.whole(tensor.detach())
+            if ranks.rank() == 0:
+                tensors[f"{piece}:{name}"] = gathered.cpu()
+        if ranks.rank() == 0:
+            with atomic(Path(folder, WEIGHTS_FILE)) as staged:
+                save_file(tensors, staged, {"format": "pt"})
+            write_json(Path(folder, CONFIG_FILE), self.config.to_dict())
+
+    def load(self, folder: PathLike) -> None:
+        """Read saved values into this overlay. A missing, unused or misshapen tensor is an error."""
+        path = Path(folder, WEIGHTS_FILE)
+        mine = {f"{piece}:{name}": tensor for piece, name, tensor in self.items()}
+        try:
+            with safe_open(path, "pt") as saved:
+                theirs = {key: tuple(saved.get_slice(key).get_shape()) for key in saved.keys()}  # noqa: SIM118
+                for key in sorted(mine.keys() | theirs.keys()):
+                    expected = tuple(mine[key].shape) if key in mine else None
+                    if expected != theirs.get(key):
+                        raise UserError(
+                            f"{path} does not fit this overlay: {key} is {theirs.get(key, 'missing')} there "
+                            f"and {expected or 'unused'} here."
+                        )
+                for key, tensor in mine.items():
+                    ranks.assign(tensor, saved.get_tensor(key))
+        except (FileNotFoundError, SafetensorError) as error:
+            raise UserError(f"Cannot read {path}; overlays load from safetensors only. {error}") from error
+
+
+def is_bias(name: str) -> bool:
+    return "bias" in name.rpartition(".")[2]

@@ -1,0 +1,1 @@
+"""Checkpoints in and out, and quantised stacks of experts."""

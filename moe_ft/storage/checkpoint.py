@@ -1,0 +1,160 @@
+"""Reads a safetensors checkpoint one tensor at a time, under the names that transformers uses in memory."""
+
+import copy
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import HFValidationError
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+from transformers import AutoConfig
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
+
+from moe_ft.anatomy.growth import weightless_model
+from moe_ft.errors import UserError, first_line
+from moe_ft.files import PathLike, read_json
+from moe_ft.storage.stacks import QuantizedStack, expand_fp8, expand_mxfp4
+
+INDEX_FILE = "model.safetensors.index.json"
+
+
+def read_config(source: PathLike, revision: str | None = None, trust_remote_code: bool = False) -> Any:
+    if not Path(source).is_dir() and (str(source).startswith((".", "/", "~")) or Path(source).exists()):
+        raise UserError(f"{source} is not a model folder.")
+    try:
+        return AutoConfig.from_pretrained(source, revision=revision, trust_remote_code=trust_remote_code)
+    except (OSError, ValueError, HFValidationError) as error:
+        advice = " Pass --trust_remote_code true if you trust it." if "trust_remote_code" in str(error) else ""
+        raise UserError(f"Cannot load the model {source}: {first_line(error)}{advice}") from error
+
+
+def take_quantization(config: Any) -> dict[str, Any]:
+    """Remove and return how the checkpoint was published: moe_ft expands FP8 and MXFP4 itself."""
+    quantization = dict(vars(config).pop("quantization_config", None) or {})
+    if quantization.get("quant_method") not in (None, "fp8", "mxfp4"):
+        raise UserError(
+            f"This checkpoint is quantised with {quantization['quant_method']}; moe_ft reads FP8 and MXFP4. "
+            "Start from the unquantised model and pass --quantize."
+        )
+    return quantization
+
+
+def causal_skeleton(config: Any, **options: Any) -> Any:
+    try:
+        return weightless_model(config, **options)
+    except ValueError as error:
+        raise UserError(f"This {config.model_type} model is not a causal language model.") from error
+
+
+@dataclass
+class Group:
+    """Tensors on disk that together give one or more tensors in memory."""
+
+    names: list[str]
+    converter: Any
+    keys: list[tuple[str, str | None]] = field(default_factory=list)  # key on disk, and the pattern that it matched
+
+
+class Checkpoint:
+    def __init__(self, source: PathLike, revision: str | None = None, trust_remote_code: bool = False) -> None:
+        self.source, self.trust_remote_code = str(source), trust_remote_code
+        self.config = read_config(source, revision, trust_remote_code)
+        self.revision = getattr(self.config, "_commit_hash", None)
+        self.quantization = take_quantization(self.config)
+        self.model = causal_skeleton(self.config, trust_remote_code=trust_remote_code)
+        self.folder = Path(source)
+        if not self.folder.is_dir():
+            wanted = ["model*.safetensors", "*.json", "*.jinja", "*.txt", "*.model", "*.py", "README.md", "LICENSE*"]
+            self.folder = Path(
+                snapshot_download(self.source, revision=self.revision or revision, allow_patterns=wanted)
+            )
+        self.files = self._list_files()
+        self.groups: dict[str, Group] = {}  # by name in memory
+        self.extra_keys: list[str] = []  # on disk but not loaded, such as multi-token-prediction heads
+        self._match_keys()
+
+    def _list_files(self) -> dict[str, Path]:
+        index = self.folder / INDEX_FILE
+        names = sorted(set(read_json(index)["weight_map"].values())) if index.exists() else ["model.safetensors"]
+        files: dict[str, Path] = {}
+        for name in names:
+            try:
+                with safe_open(self.folder / name, "pt") as file:
+                    files |= dict.fromkeys(file.keys(), self.folder / name)
+            except (OSError, SafetensorError) as error:
+                raise UserError(f"Cannot read {name} of {self.source}; weights must be safetensors. {error}") from error
+        return files
+
+    def _match_keys(self) -> None:
+        expected = self.model.state_dict()
+        transforms = get_model_conversion_mapping(self.model)
+        renamings = [entry for entry in transforms if isinstance(entry, WeightRenaming)]
+        converters = [entry for entry in transforms if isinstance(entry, WeightConverter)]
+        by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
+        scales = ("_scale_inv", "_scales") if self.quantization else ()
+        keys = [key.removesuffix("_blocks") for key in self.files if not key.endswith(scales)]
+        for key in sorted(keys, key=dot_natural_key):
+            name, pattern = rename_source_key(key, renamings, converters, self.model.base_model_prefix, expected)
+            if name not in expected and key in expected:
+                name, pattern = key, None
+            if name not in expected:
+                self.extra_keys.append(key)
+                continue
+            if name not in self.groups:
+                converter = by_pattern.get(pattern)
+                targets = converter.target_patterns if converter else [name]
+                group = Group([name.replace(targets[0], target) for target in targets], converter)
+                self.groups |= dict.fromkeys(group.names, group)
+            self.groups[name].keys.append((key, pattern))
+        self.model._weight_conversions = [entry for entry in transforms if entry.was_used()]
+        tied = self.model.all_tied_weights_keys
+        if missing := sorted(set(expected) - set(self.groups) - set(tied)):
+            raise UserError(f"{self.source} lacks {len(missing)} of its model's tensors, such as {missing[0]}.")
+
+    def _raw(self, key: str) -> Tensor:
+        with safe_open(self.files[key], "pt") as file:
+            return file.get_tensor(key)
+
+    @property
+    def _expand_fp8(self) -> Any:
+        return partial(expand_fp8, block=self.quantization.get("weight_block_size") or (128, 128))
+
+    def read_key(self, key: str) -> Tensor:
+        """A tensor by its name on disk; in bfloat16 if it is quantised there."""
+        if f"{key}_blocks" in self.files:
+            return expand_mxfp4(self._raw(f"{key}_blocks"), self._raw(f"{key}_scales"), torch.bfloat16).mT.contiguous()
+        if f"{key}_scale_inv" in self.files:
+            return self._expand_fp8(self._raw(key), self._raw(f"{key}_scale_inv"), torch.bfloat16)
+        return self._raw(key)
+
+    def read(self, name: str) -> Tensor:
+        return self._convert(name, self.read_key)
+
+    def _convert(self, name: str, load: Any) -> Tensor:
+        group = self.groups[name]
+        if group.converter is None:
+            return load(group.keys[0][0])
+        converter = copy.deepcopy(group.converter)
+        for key, pattern in group.keys:
+            converter.add_tensor(group.names[0], key, pattern, partial(load, key))
+        value = converter.convert(group.names[0], model=self.model, config=self.model.config)[name]
+        return value[0] if isinstance(value, list) else value
+
+    def read_quantized(self, name: str, transposed: bool) -> QuantizedStack | None:
+        """A stack of experts as it was published, if that was quantised."""
+        key = self.groups[name].keys[0][0]
+        if f"{key}_blocks" in self.files:
+            codes, scales = self._raw(f"{key}_blocks").clone(), self._raw(f"{key}_scales").clone()
+            return QuantizedStack(codes, scales, expand_mxfp4, self.read(name), transposed)
+        if f"{key}_scale_inv" in self.files and not transposed:
+            scales = self._convert(name, lambda key: self._raw(f"{key}_scale_inv"))
+            stack = QuantizedStack(self._convert(name, self._raw), scales, self._expand_fp8, self.read(name), False)
+            # Joining gate and up keeps their scale blocks aligned only if they end on a block's border.
+            if torch.equal(stack.matrices(0, torch.bfloat16), self.read(name)[0]):
+                return stack
+        return None

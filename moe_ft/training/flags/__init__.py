@@ -1,0 +1,1 @@
+"""Makes sure that each flag acts, or is refused before the weights load."""

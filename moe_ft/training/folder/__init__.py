@@ -1,0 +1,1 @@
+"""A run's folder: whose files are whose, locking, overwriting and resuming."""

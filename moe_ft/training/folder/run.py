@@ -1,0 +1,107 @@
+"""The files of a run: its settings, its notes, its checkpoints and its private samples."""
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+from transformers.utils import CHAT_TEMPLATE_FILE
+
+from moe_ft.data.examples import Examples
+from moe_ft.errors import UserError, first_line
+from moe_ft.example import Example, take_tokens
+from moe_ft.files import STATE_FOLDER, read_json, write_json, write_text
+from moe_ft.first_rank import on_first_rank
+from moe_ft.overlay.config import CONFIG_FILE
+from moe_ft.overlay.model import OverlayModel
+from moe_ft.ownership import OwnFiles
+from moe_ft.training.folder.names import DOMAINS_FILE, NOTES_FILE, SETTINGS_FILE, checkpoint_step, overlay_files
+from moe_ft.training.folder.unrecorded import unrecorded_files
+
+_DOMAIN_SAMPLE_TOKENS = 16_384
+
+
+class RunFolder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path)
+        # A run that is to replace this one works in the first of these, and passes through the others once saved.
+        self.replacement, self.saved_replacement, self.arriving = (
+            self.path / STATE_FOLDER / stage for stage in ("replacement", "saved", "arriving")
+        )
+
+    @property
+    def files(self) -> OwnFiles:
+        return OwnFiles(self.path, unrecorded_files(self.path))
+
+    def checkpoints(self) -> dict[int, Path]:
+        """The run's own, by rising step."""
+        steps = {checkpoint_step(Path(name).parts[0]) for name in self.files.names()}
+        return {step: self.path / f"checkpoint-{step}" for step in sorted(step for step in steps if step is not None)}
+
+    def holds_a_run(self) -> bool:
+        return bool(self.files.names() & {SETTINGS_FILE, CONFIG_FILE} or self.checkpoints())
+
+    def settings(self) -> dict[str, Any]:
+        file = self.path / SETTINGS_FILE
+        try:
+            settings = yaml.safe_load(file.read_text(encoding="utf-8")) if file.exists() else {}
+        except (UnicodeDecodeError, yaml.YAMLError) as error:
+            raise UserError(f"Cannot read {file}: {first_line(error)}") from error
+        return settings if isinstance(settings, dict) else {}
+
+    def saved_settings(self) -> dict[str, Any]:
+        """Those of the run that a resume goes on with, which may be one that is replacing this one."""
+        folders = self.replacement, self.saved_replacement, self.arriving, self.path
+        return next(filter(None, (RunFolder(folder).settings() for folder in folders)), {})
+
+    @on_first_rank
+    def claim(self, *names: str) -> None:
+        """Call this before writing a file, or a later run will take it for the user's."""
+        self.files.claim(names)
+
+    @on_first_rank
+    def save_settings(self, values: dict[str, Any]) -> None:
+        self.claim(SETTINGS_FILE)
+        write_text(self.path / SETTINGS_FILE, yaml.safe_dump(values, sort_keys=False, allow_unicode=True))
+
+    @on_first_rank
+    def save_chat_template(self, template: str) -> None:
+        self.claim(CHAT_TEMPLATE_FILE)
+        write_text(self.path / CHAT_TEMPLATE_FILE, template)
+
+    def save_overlay(self, model: OverlayModel, subfolder: str = "") -> None:
+        self.claim(*overlay_files(subfolder))
+        model.save_pretrained(self.path / subfolder)
+
+    def notes(self) -> dict[str, Any]:
+        file = self.path / NOTES_FILE
+        return read_json(file) if file.exists() else {}
+
+    @on_first_rank
+    def note(self, **values: Any) -> None:
+        self._write_private(NOTES_FILE, self.notes() | values, indent=1)
+
+    @on_first_rank
+    def _write_private(self, name: str, value: dict[str, Any], indent: int | None) -> None:
+        self.claim(name)
+        (self.path / name).parent.mkdir(mode=0o700, exist_ok=True)
+        write_json(self.path / name, value, indent)
+        (self.path / name).chmod(0o600)  # the folder may be the user's, and open to others
+
+    def keep_domains(self, domains: dict[str, dict[str, Examples]]) -> None:
+        """Token ids from each domain's `train` and `test` parts, for later runs to replay and to measure."""
+        kept = {
+            name: {
+                part: [e.to_row() for e in take_tokens(examples.shuffled(), _DOMAIN_SAMPLE_TOKENS)]
+                for part, examples in parts.items()
+            }
+            for name, parts in domains.items()
+        }
+        self._write_private(DOMAINS_FILE, kept, indent=None)
+
+    def domains(self) -> dict[str, dict[str, Examples]]:
+        file = self.path / DOMAINS_FILE
+        kept = read_json(file) if file.exists() else {}
+        return {
+            name: {part: Examples.store(map(Example.from_row, rows)) for part, rows in parts.items()}
+            for name, parts in kept.items()
+        }

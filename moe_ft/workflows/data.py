@@ -1,0 +1,78 @@
+"""What `moe-ft data` shows: the examples that `train` would make."""
+
+import re
+from itertools import zip_longest
+
+import numpy as np
+from rich.console import Console
+from rich.text import Text
+
+from moe_ft.data.encoder import Limit
+from moe_ft.data.mix import load_data
+from moe_ft.engine.hardware import default_device
+from moe_ft.errors import UserError
+from moe_ft.example import Example
+from moe_ft.loading import load_served_tokenizer
+from moe_ft.report.tables import print_rows, source_rows
+from moe_ft.training.arguments import MoETrainingArguments
+from moe_ft.training.encoding import encoder_for
+from moe_ft.training.memory_plan import memory_per_rank
+from moe_ft.training.planning import Planner
+from moe_ft.training.settings import DataSettings, RunSettings
+
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_SHOWN_CHARACTERS = 1200  # of each stretch of an example
+
+
+class Preview:
+    def __init__(self, settings: RunSettings, data: DataSettings) -> None:
+        tokenizer = load_served_tokenizer(settings.model, settings.revision, settings.trust_remote_code)
+        self.encoder = encoder_for(tokenizer, data, _limit_of_a_default_run(settings))
+        self.data = load_data(self.encoder, settings.data, settings.data_weights, settings.eval_data)
+
+    def to_dict(self, count: int) -> dict[str, object]:
+        examples = [
+            {"text": self._decode(example.ids), "trained": [text for text, learn in self._stretches(example) if learn]}
+            for example in self.data.train[:count]
+        ]
+        return {"examples": examples, "notes": self.data.train.notes, "sources": self.data.figures()}
+
+    def print(self, count: int) -> None:
+        """Sources take turns, so that each is seen."""
+        console = Console(soft_wrap=True)
+        turns = zip_longest(*([(part.name, example) for example in part.train[:count]] for part in self.data.parts))
+        for name, example in [shown for turn in turns for shown in turn if shown][:count]:
+            console.print(Text(f"── {name}: {len(example)} tokens, {example.label_count} trained", style="bold"))
+            console.print(Text.assemble(*(_styled(*stretch, console) for stretch in self._stretches(example))), "")
+        print_rows(source_rows({"training": {"sources": self.data.figures()}}))
+        quantiles = {"Shortest": 0, "Median": 0.5, "95%": 0.95, "Longest": 1}
+        lengths = np.quantile(self.data.train.lengths, list(quantiles.values()), method="nearest")
+        print_rows([["Length", *quantiles], ["tokens", *(f"{length:,}" for length in lengths)]])
+        for note, number in self.data.train.notes.items():
+            console.print(Text(f"{number:,} {note}"))
+
+    def _decode(self, ids: np.ndarray) -> str:
+        return self.encoder.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+
+    def _stretches(self, example: Example) -> list[tuple[str, bool]]:
+        """Each run of tokens that carry loss, or that do not."""
+        changes = np.flatnonzero(np.diff(example.labelled)) + 1
+        runs = zip(np.split(example.ids, changes), example.labelled[np.r_[0, changes]], strict=True)
+        return [(self._decode(ids), bool(learn)) for ids, learn in runs]
+
+
+def _limit_of_a_default_run(settings: RunSettings) -> Limit | None:
+    device = default_device()
+    try:
+        return Planner(settings, MoETrainingArguments(), device, memory_per_rank(device, 1)).length_limit()
+    except UserError:  # a tokenizer by itself, or a dense model's, shows the examples just as well
+        return None
+
+
+def _styled(text: str, learn: bool, console: Console) -> tuple[str, str]:
+    if len(text) > _SHOWN_CHARACTERS:
+        text = f"{text[: _SHOWN_CHARACTERS // 2]} […] {text[-_SHOWN_CHARACTERS // 2 :]}"
+    text = _CONTROL_CHARACTER.sub(lambda found: repr(found[0])[1:-1], text)
+    if not console.color_system or console.no_color:
+        return f"⟦{text}⟧" if learn else text, ""
+    return text, "black on green" if learn else "dim"

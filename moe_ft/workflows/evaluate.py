@@ -1,0 +1,155 @@
+"""Sets up evaluation from flags, for the end of `train` and for `eval`."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from peft import PeftModel
+from transformers import AutoModelForCausalLM
+from transformers.utils import CHAT_TEMPLATE_FILE
+
+from moe_ft.anatomy.layers import device_of, dtype_of, has_experts
+from moe_ft.data.encoder import Encoder
+from moe_ft.data.examples import Examples
+from moe_ft.engine.experts import use_fast_experts
+from moe_ft.engine.hardware import default_device
+from moe_ft.engine.runner import Runner
+from moe_ft.errors import UserError
+from moe_ft.evaluation.forgetting import measured_part, original_domains
+from moe_ft.evaluation.harness import NEW_DOMAIN, Harness
+from moe_ft.evaluation.inspection import inspect_routing
+from moe_ft.evaluation.metric import load_metric
+from moe_ft.evaluation.quantization import quantization_effect
+from moe_ft.evaluation.tasks import Tasks
+from moe_ft.example import take_tokens
+from moe_ft.files import read_json, real_path
+from moe_ft.loading import base_checkpoint, load_model, load_tokenizer, load_trained
+from moe_ft.overlay.config import CONFIG_FILE, OverlayConfig, is_overlay
+from moe_ft.storage.checkpoint import Checkpoint
+from moe_ft.training.encoding import encoder_for, length_limit
+from moe_ft.training.folder.inputs import input_paths
+from moe_ft.training.folder.names import REPORT_DATA
+from moe_ft.training.folder.report import ReportFolder
+from moe_ft.training.folder.run import RunFolder
+from moe_ft.training.planning import compute_dtype
+from moe_ft.training.settings import DataSettings, EvalSettings, LoadSettings, require_positive
+
+_QUANTIZATION_TOKENS = 2048
+
+
+def make_harness(
+    settings: EvalSettings, encoder: Encoder, new: Examples | None, earlier: dict[str, dict[str, Examples]]
+) -> Harness:
+    """Reads every file and loads every metric, so that mistakes show before the weights load."""
+    original = original_domains(encoder, settings.original_sources())
+    original |= {f"earlier: {name}": parts["test"] for name, parts in earlier.items() if "test" in parts}
+    if NEW_DOMAIN in original:
+        raise UserError(f"Give that original domain a name other than {NEW_DOMAIN!r}.")
+    if new is not None and new.row_count > settings.eval_rows:
+        new = new.shuffled().select_rows(np.arange(settings.eval_rows))
+    return Harness(
+        encoder,
+        new,
+        original,
+        settings.eval_tokens,
+        settings.sample_answers,
+        {name: load_metric(name) for name in settings.metrics},
+        Tasks(settings.tasks, settings.task_limit) if settings.tasks else None,
+    )
+
+
+def evaluate_overlay(harness: Harness, model: Any, checkpoint: Checkpoint) -> dict[str, Any]:
+    base = Runner.base_of(model)
+    report = harness.run(base, Runner(model))
+    if model.overlay.config.quantize:
+        original = load_model(checkpoint, dtype_of(model), device_of(model), experts_on_disk=True)
+        tokens = min(_QUANTIZATION_TOKENS, harness.tokens) // len(harness.original) + 1
+        sample = [example for examples in harness.original.values() for example in measured_part(examples, tokens)]
+        report["quantization"] = quantization_effect(Runner(original), base, sample)
+    return report
+
+
+def peft_base(source: str) -> str | None:
+    """The base that a stock PEFT adapter folder names, or None if `source` is not one."""
+    file = Path(source, CONFIG_FILE)
+    return (read_json(file).get("base_model_name_or_path") or "") if file.exists() else None
+
+
+def _encoder(load: LoadSettings, data: DataSettings, base: Checkpoint) -> Encoder:
+    """With the template that the tuned model is served with."""
+    tokenizer = load_tokenizer(base.folder, trust_remote_code=load.trust_remote_code)
+    own_template = Path(load.model, CHAT_TEMPLATE_FILE)
+    if own_template.exists():
+        tokenizer.chat_template = own_template.read_text(encoding="utf-8")
+    elif is_overlay(load.model):
+        tokenizer.chat_template = OverlayConfig.read(load.model).chat_template or tokenizer.chat_template
+    return encoder_for(tokenizer, data, length_limit(base.config))
+
+
+def evaluate_saved(
+    load: LoadSettings, settings: EvalSettings, data: DataSettings, base: str | None, output: Path, overwrite: bool
+) -> None:
+    """Report on a run, a stock PEFT adapter, or a checkpoint with its `base`."""
+    require_positive(settings, "eval_tokens", "eval_rows")
+    completes_run = real_path(output) == real_path(load.model)
+    folder = ReportFolder(output, overwrite, input_paths(settings, data), completes_run)
+    folder.check()
+    is_run, run = is_overlay(load.model), RunFolder(load.model)
+    base = base if is_run else base or peft_base(load.model)
+    if not (is_run or base):
+        raise UserError(f"{load.model} is not a finished moe_ft run, so name the model it was tuned from with --base.")
+    checkpoint = (
+        base_checkpoint(load.model, base, load.trust_remote_code)
+        if is_run
+        else Checkpoint(str(base), load.revision, load.trust_remote_code)
+    )
+    data.template_date = data.template_date or run.settings().get("template_date")
+    encoder = _encoder(load, data, checkpoint)
+    domains = run.domains()
+    own = domains.popitem()[1] if domains else {}
+    new = encoder.load(settings.eval_data, evaluation=True) if settings.eval_data else own.get("test")
+    if settings.metrics and not new:
+        raise UserError(f"--metrics needs --eval_data, since {load.model} held no rows out.")
+    harness = make_harness(settings, encoder, new, domains)
+    encoder.require_named_columns()
+    device = default_device()
+    quantize = load.quantize or (OverlayConfig.read(load.model).quantize if is_run else None)
+    options = compute_dtype(load, device), device, quantize, load.fsdp_size, load.ep_size
+    if is_run:
+        report = evaluate_overlay(harness, load_trained(load.model, load_model(checkpoint, *options)), checkpoint)
+    elif peft_base(load.model) is not None:
+        # PEFT merges into plain tensors, in float32 so that small updates survive.
+        stock = AutoModelForCausalLM.from_pretrained(checkpoint.folder, dtype=torch.float32)
+        tuned = PeftModel.from_pretrained(stock, load.model).merge_and_unload().to(device, options[0])
+        use_fast_experts(tuned)
+        report = harness.run(Runner(load_model(checkpoint, *options)), Runner(tuned))
+    else:
+        tuned = load_model(Checkpoint(load.model, trust_remote_code=load.trust_remote_code), *options)
+        dense_base = not has_experts(checkpoint.model)
+        report = harness.run(Runner(load_model(checkpoint, *options, experts_on_disk=dense_base)), Runner(tuned))
+    if (run.path / REPORT_DATA).exists():
+        report |= {
+            key: value for key, value in read_json(run.path / REPORT_DATA).items() if key in ("training", "history")
+        }
+    folder.write({"model": load.model} | report)
+
+
+def inspect_saved(
+    load: LoadSettings, data: DataSettings, sources: dict[str, str], tokens: int, output: Path, overwrite: bool
+) -> None:
+    """Report on the routing of a checkpoint or a run."""
+    folder = ReportFolder(output, overwrite, input_paths(data, also=sources.values()))
+    folder.check()
+    is_run = is_overlay(load.model)
+    checkpoint = (
+        base_checkpoint(load.model, None, load.trust_remote_code)
+        if is_run
+        else Checkpoint(load.model, load.revision, load.trust_remote_code)
+    )
+    encoder = _encoder(load, data, checkpoint)
+    domains = {name: take_tokens(encoder.load(source).shuffled(), tokens) for name, source in sources.items()}
+    encoder.require_named_columns()
+    model = load_model(checkpoint, compute_dtype(load, default_device()), quantize=load.quantize)
+    runner = Runner(load_trained(load.model, model) if is_run else model)
+    folder.write({"model": load.model, "inspection": inspect_routing(runner, domains)})

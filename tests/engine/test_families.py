@@ -1,0 +1,84 @@
+import pytest
+import torch
+from safetensors import safe_open
+from torch.testing import assert_close
+from transformers import AutoModelForCausalLM
+
+from moe_ft import MoEAdapter, MoETrainer, MoETrainingArguments, UserError
+from moe_ft.anatomy.growth import weightless_model
+from moe_ft.engine.runner import Runner
+from moe_ft.publish.export import export
+from tests.tiny import (
+    FAMILIES,
+    chat_rows,
+    logits,
+    perturb,
+    plain_loss,
+    random_examples,
+    save_tiny,
+    tiny_config,
+    tiny_model,
+)
+
+CLOSE = {"atol": 2e-4, "rtol": 1e-3}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_train_save_reload_merge_and_export_agree(family, tmp_path, tokenizer):
+    base = save_tiny(tmp_path / "base", family)
+    model = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
+    before = logits(model)
+    adapter = MoEAdapter(model).add_lora(rank=3).add_experts(2).unfreeze_routers()
+    adapter.select_experts(experts={adapter.layers[-1].index: [1, 6]})
+    adapter.warm_up(chat_rows(8), tokenizer, replay=None, tokens=100)
+    args = MoETrainingArguments(tmp_path / "run", max_steps=2, replay="none", save_strategy="no", disable_tqdm=True)
+    MoETrainer(adapter.model, args, chat_rows(8), processing_class=tokenizer).train()
+    tuned = logits(perturb(adapter).model)
+    assert (tuned - before).abs().max() > 5 * CLOSE["atol"]
+    with adapter.disabled():
+        assert_close(logits(adapter.model), before, **CLOSE)
+
+    adapter.save_pretrained(tmp_path / "run")
+    assert_close(logits(MoEAdapter.from_pretrained(tmp_path / "run", dtype=torch.float32).model), tuned, **CLOSE)
+    assert_close(logits(adapter.merge()), tuned, **CLOSE)
+
+    export(tmp_path / "run", tmp_path / "export")
+    stock, info = AutoModelForCausalLM.from_pretrained(tmp_path / "export", output_loading_info=True)
+    assert not any(info.values())
+    assert_close(logits(stock), tuned, **CLOSE)
+    names = [set(safe_open(folder / "model.safetensors", "pt").keys()) for folder in (base, tmp_path / "export")]
+    assert names[0] <= names[1]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_batch_gives_each_example_its_loss_alone(family):
+    window = {"sliding_window": 6} if getattr(tiny_config(family).get_text_config(), "sliding_window", None) else {}
+    model, examples = tiny_model(family, **window), random_examples()
+    expected = plain_loss(model, examples).detach()
+    adapter = MoEAdapter(model).add_lora()
+    runner = Runner(adapter)
+    batch = runner.batch(examples)
+    hidden, head = runner.forward(batch, labelled_only=True)
+    loss = head.cross_entropy(hidden, batch.targets)
+    assert_close(loss, expected, atol=2e-4, rtol=1e-6)
+    loss.backward()
+    assert not [name for _, name, tensor in adapter.model.overlay.items() if tensor.grad is None]
+
+
+def test_the_list_covers_sixty_families():
+    assert len(set(FAMILIES)) >= 60
+
+
+@pytest.mark.parametrize(
+    "family, packs", [("granitemoe", True), ("gpt_oss", True), ("jamba", False), ("minimax", False)]
+)
+def test_only_families_without_cross_talk_are_packed(family, packs):
+    assert Runner(tiny_model(family)).traits.packs is packs
+
+
+@pytest.mark.parametrize(
+    "family, cause", [("llama", "dense"), *((f, "cannot wrap") for f in ("jetmoe", "llama4_text", "doge"))]
+)
+def test_other_models_are_refused(family, cause):
+    with pytest.raises(UserError, match=cause):
+        MoEAdapter(weightless_model(tiny_config(family, **({"num_experts": 16} if family == "doge" else {}))))

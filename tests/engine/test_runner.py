@@ -1,0 +1,88 @@
+import copy
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from moe_ft import MoEAdapter
+from moe_ft.anatomy.layers import find_layers
+from moe_ft.engine import head as head_module
+from moe_ft.engine import tiles
+from moe_ft.engine.runner import Runner
+from moe_ft.example import Example
+from tests.tiny import perturb, plain_loss, random_examples, tiny_model
+
+
+def gradients(adapter, loss):
+    adapter.model.zero_grad()
+    for part in loss:
+        part.backward()
+    return [tensor.grad.clone() for tensor in adapter.model.overlay.parameters() if tensor.requires_grad]
+
+
+def batched_losses(runner, examples):
+    for batch in runner.batches(examples):
+        hidden, head = runner.forward(batch, labelled_only=True)
+        yield head.cross_entropy(hidden, batch.targets)
+
+
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("family", ["granitemoe", "gemma4_text", "jamba"])
+def test_packing_splitting_and_checkpointing_keep_the_gradient(family, seed, monkeypatch):
+    monkeypatch.setattr(head_module, "_CHUNK_LOGITS", {"cpu": 1})
+    monkeypatch.setattr(tiles, "uses_grouped_product", lambda device: seed >= 4)
+    extra = (
+        {"final_logit_softcapping": 3.0}
+        if family == "gemma4_text"
+        else {"logits_scaling": 6.0}
+        if "granite" in family
+        else {}
+    )
+    adapter = MoEAdapter(tiny_model(family, **extra)).add_lora(rank=2).add_experts(2).unfreeze_routers()
+    perturb(adapter.train_everything() if seed % 3 == 0 else adapter, 0.1)
+    examples = random_examples(14, seed) * 2
+    expected = gradients(adapter, [plain_loss(adapter.model, examples)])
+    runner = Runner(adapter, token_budget=[1000, 40][seed % 2])
+    if seed in (1, 2):
+        adapter.model.activation_checkpointing_enable()
+    adapter.model.train()
+    for got, wanted in zip(gradients(adapter, batched_losses(runner, examples)), expected, strict=True):
+        assert_close(got, wanted, atol=2e-4, rtol=2e-3)
+
+
+def test_a_shared_prefix_is_computed_once():
+    examples = [Example.of([*range(1, 21), last], start=20) for last in (30, 31, 32)]
+    batch = Runner(tiny_model()).batch(examples)
+    assert batch.uses.tolist() == [3] * 20 + [1] * 3
+
+
+def test_no_backward_pass_below_the_lowest_trainable_layer():
+    adapter = MoEAdapter(tiny_model()).add_lora(layers="last:1")
+    seen = []
+    adapter.layers[0].decoder.register_forward_hook(lambda module, args, output: seen.append(output.requires_grad))
+    runner = Runner(adapter)
+    assert runner.forward(runner.batch(random_examples()))[0].requires_grad and not seen[-1]
+
+
+@pytest.mark.cuda
+def test_a_cuda_step_does_not_wait_for_the_host():
+    adapter = MoEAdapter(tiny_model().to("cuda", torch.bfloat16)).add_lora().add_experts(2)
+    if torch.cuda.get_device_capability()[0] not in (9, 10):
+        pytest.skip("torch's grouped product reads its offsets on the host on this card")
+    runner, examples = Runner(adapter), random_examples()
+    gradients(adapter, batched_losses(runner, examples))
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        found = gradients(adapter, batched_losses(runner, examples))
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert all(gradient.isfinite().all() for gradient in found)
+
+
+def test_hooks_added_later_see_the_routing_of_unread_tokens_also_in_a_copy():
+    runner = Runner(copy.deepcopy(Runner(tiny_model()).model))
+    experts, seen, computed = find_layers(runner.model)[-1].experts, [], []
+    experts.register_forward_pre_hook(lambda _, args: seen.append(args[2].any(1).sum()))
+    experts.register_forward_hook(lambda _, args, __: computed.append(args[2].any(1).sum()))
+    runner.forward(runner.batch([Example.of(range(1, 11), start=8)]), labelled_only=True)
+    assert (seen, computed) == ([10], [2])
