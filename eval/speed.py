@@ -23,8 +23,8 @@ from moe_ft.engine.runner import Runner
 from moe_ft.example import Example
 from moe_ft.loading import load_tokenizer
 from moe_ft.routing.usage import measure_usage
+from moe_ft.settings import RunSettings
 from moe_ft.training.configure import configure
-from moe_ft.training.settings import RunSettings
 
 # Family, layers, hidden size, expert width, experts, top-k, query heads, key heads, vocabulary. Weights are random.
 SHAPES = {
@@ -125,7 +125,7 @@ def work(options: argparse.Namespace, case: str, contender: str, folder: str) ->
         "output_dir": folder,
         "max_steps": options.steps,
         "per_device_train_batch_size": batch,
-        "learning_rate": 1e-4,
+        "learning_rate": options.learning_rate,
         "train_sampling_strategy": "sequential",
         "save_strategy": "no",
         "logging_steps": options.steps,
@@ -187,6 +187,7 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("--text_batch", type=int, default=2 if cuda else 1)
     parser.add_argument("--length", type=int, default=2048)
     parser.add_argument("--steps", type=int, default=10 if cuda else 4)
+    parser.add_argument("--learning_rate", type=float, default=1e-4)
     parser.add_argument("--rounds", type=int, default=1, help="The fastest round of each contender counts.")
     parser.add_argument("--worker", nargs=3, help=argparse.SUPPRESS)
     options = parser.parse_args(arguments)

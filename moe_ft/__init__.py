@@ -12,6 +12,7 @@ _HOMES = {
     "forgetting_metric": "evaluation.metric",
     "load_examples": "data.encoder",
     "load_model": "loading",
+    "protect": "training.protect",
     "measure_forgetting": "evaluation.forgetting",
 }
 __all__ = list(_HOMES)

@@ -1,30 +1,31 @@
 """MoEAdapter: the public face of a wrapped model."""
 
 import tempfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
-from itertools import chain
 from typing import Any
+
+from transformers import PreTrainedTokenizerBase
 
 from moe_ft.anatomy.layers import LayerSpec, MoELayer
 from moe_ft.data.encoder import Encoder
-from moe_ft.data.examples import Examples
+from moe_ft.data.sources import Source
 from moe_ft.engine.runner import Runner
 from moe_ft.errors import UserError
-from moe_ft.example import Example, take_tokens
+from moe_ft.example import take_tokens
 from moe_ft.files import PathLike
 from moe_ft.loading import load_tokenizer, load_trained
 from moe_ft.methods import presets
-from moe_ft.methods.warm_up import SAMPLE_TOKENS, STEPS, WarmUp, connect
+from moe_ft.methods.warm_up import Figures
 from moe_ft.overlay.config import OverlayConfig
 from moe_ft.overlay.fold import merged_model
-from moe_ft.overlay.model import OverlayModel, overlay_model_of
+from moe_ft.overlay.model import OverlayModel
+from moe_ft.progress import phases
 from moe_ft.publish import hub
-from moe_ft.retention.replay import MIN_TOKENS, gather_replay
-from moe_ft.retention.teacher import Memory, remember
-from moe_ft.routing.usage import measure_usage
-
-PROFILE_TOKENS = 8192
+from moe_ft.retention.job import Job
+from moe_ft.routing.usage import PROFILE_TOKENS, measure_usage
+from moe_ft.settings import WARM_UP_STEPS, RetentionSettings
+from moe_ft.training.prepare import expected_work, warm_up_early
 
 
 class MoEAdapter:
@@ -34,17 +35,7 @@ class MoEAdapter:
     """
 
     def __init__(self, model: Any) -> None:
-        self.model: Any = model if isinstance(model, OverlayModel) else OverlayModel(model)
-        self.model.moe_adapter = self
-        self.replay: list[Example] | None = None
-        self._memory: Memory | None = None
-
-    @classmethod
-    def of(cls, model: Any) -> "MoEAdapter":
-        wrapped = overlay_model_of(model)
-        if wrapped is None:
-            raise UserError("Wrap the model first: `adapter = MoEAdapter(model)`, then pass `adapter.model`.")
-        return vars(wrapped).get("moe_adapter") or cls(wrapped)
+        self.model = model if isinstance(model, OverlayModel) else OverlayModel(model)
 
     @property
     def config(self) -> OverlayConfig:
@@ -81,13 +72,11 @@ class MoEAdapter:
     ) -> "MoEAdapter":
         """`experts` limits the routed experts that are adapted, for example to `busiest_experts(data)`."""
         presets.add_lora(self.model.overlay, rank, alpha or 2 * rank, targets, experts, layers)
-        self._memory = None
         return self._rebuilt()
 
     def add_experts(self, count: int = 2, layers: LayerSpec = None) -> "MoEAdapter":
         """Add dormant experts to every layer; those in `layers` will train. `warm_up` connects them."""
         presets.add_experts(self.model.overlay, count, layers)
-        self._memory = None
         return self._rebuilt()
 
     def busiest_experts(
@@ -129,66 +118,45 @@ class MoEAdapter:
         return self._rebuilt()
 
     def _encoder(self, tokenizer: Any) -> Encoder:
-        if isinstance(tokenizer, Encoder):
-            return tokenizer
         if tokenizer is None:
             tokenizer = load_tokenizer(self.config.base_model, self.config.base_revision)
             tokenizer.chat_template = self.config.chat_template or tokenizer.chat_template
         return Encoder(tokenizer)
 
-    def gather_replay(
-        self,
-        data: Any,
-        tokenizer: Any = None,
-        tokens: int = MIN_TOKENS,
-        also: Sequence[Any] = (),
-        measured: Sequence[Any] = (),
-    ) -> list[Example]:
-        """Have the base write the replay for learning `data`. `also` is added to it, and `measured` is kept out."""
-        encoder = self._encoder(tokenizer)
-        sources, excluded = [encoder.load(source) for source in also], chain(*map(encoder.load, measured))
-        self.replay, self._memory = (
-            gather_replay(self.model, encoder, encoder.load(data), tokens, sources, excluded),
-            None,
-        )
-        return self.replay
-
-    def memory(self) -> Memory:
-        """What the base model makes of the replay, computed once."""
-        if self._memory is None:
-            if not self.config.warmed_up:
-                connect(self.model, self.layers)
-            self._memory = remember(self.model, self.replay or [])
-        return self._memory
-
-    def start_warm_up(self, data: Examples, tokens: int = SAMPLE_TOKENS, retains: bool = True) -> WarmUp:
-        return WarmUp(self.model, data.shuffled(), self.memory().router_inputs if retains else {}, tokens)
-
     def warm_up(
         self,
-        dataset: Any,
-        tokenizer: Any = None,
-        replay: Any = "self",
-        replay_tokens: int = MIN_TOKENS,
-        tokens: int = SAMPLE_TOKENS,
-        steps: Sequence[str] = STEPS,
-    ) -> Mapping[str, Mapping[str, float]]:
-        """Connect the plug-in experts, and return each step's figures. `replay` is "self", None, or data to add."""
+        dataset: Source,
+        tokenizer: PreTrainedTokenizerBase | None = None,
+        replay: Source | None = RetentionSettings.replay,
+        replay_tokens: int | None = None,
+        tokens: int = RetentionSettings.warm_up_tokens,
+        steps: Sequence[str] = WARM_UP_STEPS,
+    ) -> Figures:
+        """Connect the plug-in experts, and return each step's figures. `replay` is "self", None, or data to add.
+
+        A trainer whose run needs other replay repeats the warm-up on that.
+        """
         if not self.config.new_experts:
             raise UserError("There is nothing to warm up. Call add_experts first.")
-        encoder = self._encoder(tokenizer)
-        data = encoder.load(dataset)
-        retains = replay is not None and replay != "none"
-        if retains and (self.replay is None or replay != "self"):
-            self.gather_replay(data, encoder, replay_tokens, [] if replay == "self" else [replay])
-        return self.start_warm_up(data, tokens, retains).run(steps)
+        encoder, kind = self._encoder(tokenizer), replay if isinstance(replay, str | None) else "data"
+        settings = RetentionSettings(
+            "none" if kind in (None, "none") else "self",
+            replay_tokens,
+            warm_up="+".join(steps) or "none",
+            warm_up_tokens=tokens,
+        )
+        settings.check()
+        sources = [] if replay is None or kind in ("self", "none") else [encoder.load(replay)]
+        job = Job(encoder.load(dataset), encoder)
+        with phases(expected_work(job, settings, warms_up=True)):
+            return warm_up_early(self.model, job, settings, sources)
 
     def disabled(self) -> AbstractContextManager[None]:
         """Inside this block, `model` is exactly the base model."""
         return self.model.disable_adapter()
 
     def save_pretrained(self, folder: PathLike) -> None:
-        self.model.save_pretrained(folder)
+        self.model.overlay.save(folder)
 
     @classmethod
     def from_pretrained(

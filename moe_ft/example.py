@@ -15,6 +15,7 @@ class Example:
 
     ids: np.ndarray
     labelled: np.ndarray
+    desirable: bool = True  # False for a rejected answer, which preference tuning makes less likely
 
     @classmethod
     def of(cls, ids: Iterable[int], start: int = 1) -> "Example":
@@ -41,8 +42,10 @@ class Example:
 
     def opening(self, labels: int) -> "Example":
         """Up to and including the first `labels` labelled tokens."""
-        end = np.flatnonzero(self.labelled)[:labels][-1] + 1
-        return Example(self.ids[:end], self.labelled[:end])
+        return self.cut(np.flatnonzero(self.labelled)[:labels][-1] + 1)
+
+    def cut(self, length: int) -> "Example":
+        return Example(self.ids[:length], self.labelled[:length], self.desirable)
 
     @property
     def has_prompt(self) -> bool:

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
+from moe_ft import compat
 from moe_ft.anatomy.layers import find_layers, has_experts, owner_of
 from moe_ft.engine.experts import use_fast_experts
 from moe_ft.engine.hardware import default_device, default_dtype
@@ -68,7 +69,7 @@ def load_model(
     else:
         model = _load_streaming(checkpoint, dtype, device, quantize, experts_on_disk)
     model.name_or_path = model.config.name_or_path = checkpoint.source
-    model.config._commit_hash = checkpoint.revision
+    compat.set_commit(model.config, checkpoint.revision)
     model.expert_quantization = quantize
     if has_experts(model):
         use_fast_experts(model)
@@ -108,8 +109,8 @@ def _load_streaming(
     model = unfilled_model(checkpoint.config, dtype)
     stacks = {name for layer in (find_layers(model) if has_experts(model) else ()) for name in layer.expert_names[:2]}
     read_cached = lru_cache(maxsize=2)(checkpoint.read)
-    keep_float32 = list(model._get_dtype_plan(dtype))
-    for name in track(checkpoint.groups, "Loading weights", "tensor"):
+    keep_float32 = compat.names_kept_in_float32(model, dtype)
+    for name in track(checkpoint.groups, "Loading weights", "tensors"):
         owner, attribute = owner_of(model, name)
         empty = getattr(owner, attribute)
         value: Any = None
@@ -136,7 +137,7 @@ def _load_streaming(
             value = nn.Parameter(value, requires_grad=False) if isinstance(empty, nn.Parameter) else value
         setattr(owner, attribute, value)
     model.tie_weights()
-    model._weight_conversions = checkpoint.model._weight_conversions
+    compat.set_weight_conversions(model, checkpoint.conversions)
     if (checkpoint.folder / "generation_config.json").exists():
         model.generation_config = GenerationConfig.from_pretrained(checkpoint.folder)
     return model.to(device)

@@ -14,6 +14,7 @@ from safetensors.torch import load_file
 from moe_ft.cli.main import main
 from moe_ft.cli.parsing import SWITCH
 from moe_ft.training.configure import candidate_method
+from tests.skilled import save_skilled
 from tests.tiny import chat_rows, save_tiny, tiny_tokenizer, write_rows
 
 _QUICK_ALWAYS = "--dtype float32 --disable_tqdm true"
@@ -36,6 +37,11 @@ def private_cache(tmp_path_factory):
 @pytest.fixture(scope="session")
 def base(tmp_path_factory):
     return save_tiny(tmp_path_factory.mktemp("base"))
+
+
+@pytest.fixture(scope="session")
+def skilled(tmp_path_factory):
+    return save_skilled(tmp_path_factory.mktemp("skilled"))
 
 
 @pytest.fixture(scope="session")

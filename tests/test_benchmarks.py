@@ -1,4 +1,6 @@
+import json
 import re
+from argparse import Namespace
 
 import pytest
 import torch
@@ -11,11 +13,19 @@ from tests.conftest import QUICK
 from tests.tiny import chat_rows, write_rows
 
 
-def test_the_speed_benchmark_compares_like_with_like(capsys):
-    speed.main(["--cases", "tiny:chat", "--contenders", "lora", "trl-default", "--steps", "2"])
-    ours, theirs = (line.strip("| ").split(" | ") for line in capsys.readouterr().out.splitlines()[2:])
-    assert ours[-1] == theirs[-1]
-    assert float(ours[-2]) == pytest.approx(float(theirs[-2]), abs=2e-3)
+def test_the_speed_benchmark_compares_like_with_like(tmp_path):
+    def result(contender, rate):
+        options = Namespace(steps=4, chat_batch=8, learning_rate=rate)
+        return speed.work(options, "tiny:chat", contender, str(tmp_path))
+
+    ours, theirs, untrained = result("lora", 0.1), result("trl-default", 0.1), result("lora", 1e-12)
+    assert ours["trainable"] == theirs["trainable"]
+    assert abs(ours["loss"] - theirs["loss"]) < 0.01 * abs(ours["loss"] - untrained["loss"])
+
+
+def test_the_speed_benchmark_prints_a_row_for_each_contender(capsys):
+    speed.main(["--cases", "tiny:chat", "--contenders", "lora", "--steps", "2"])
+    assert re.search(r"\| tiny:chat \| lora \| \d+ \|", capsys.readouterr().out)
 
 
 def test_the_frontier_runs_and_goes_on_from_its_cache(base, tmp_path, monkeypatch):
@@ -37,7 +47,17 @@ def test_the_sequence_reports_each_task(base, tmp_path, capsys):
         (tmp_path / task).mkdir()
         write_rows(tmp_path / task / "train.jsonl", chat_rows(seed=seed))
     sequence.main(f"--data {tmp_path} --output_dir {tmp_path / 'out'} --model {base} --max_steps 2 {QUICK}".split())
-    assert re.search(r"\| banking77 .*\n\| intent_zh .*\n\| esperanto .* 100.0% \|", capsys.readouterr().out)
+    first, last = (
+        json.loads((tmp_path / "out" / task / "report.json").read_text()) for task in ("banking77", "esperanto")
+    )
+    before, after, end = (
+        first["new"]["nll_before"],
+        first["new"]["nll_after"],
+        last["original"]["earlier: banking77"]["nll_after"],
+    )
+    assert end != pytest.approx(after, abs=1e-3)
+    row = f"| banking77 | {before:.3f} | {after:.3f} | {end:.3f} | {(before - end) / (before - after):.1%} |"
+    assert row in capsys.readouterr().out
 
 
 def test_the_timed_evaluation_gives_the_plain_loops_figure(base, capsys):

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM
 
+from moe_ft import compat
 from moe_ft.anatomy.layers import find_layers, named_tensors
 from moe_ft.errors import UserError
 
@@ -22,7 +23,8 @@ def weightless_model(config: Any, **options: Any) -> Any:
 def stock_config(config: Any) -> Any:
     """A copy of a live model's config, without the kernels that moe_ft chose for it."""
     config = copy.deepcopy(config)
-    config._attn_implementation = config._experts_implementation = None
+    compat.set_attention_implementation(config, None)
+    compat.set_experts_implementation(config, None)
     vars(config).pop("distributed_config", None)
     return config
 

@@ -4,16 +4,25 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from moe_ft.errors import UserError
 
 LayerSpec = str | int | Iterable[int] | None
 TOP_K_KEYS = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_topk", "moe_k")
 _SELECTION_BIAS = re.compile(r"(e_score_correction_bias|expert_bias|balancing_biases)$")
+
+
+class HoldsModel(Protocol):
+    @property
+    def model(self) -> nn.Module: ...
+
+
+ModelLike = nn.Module | HoldsModel  # a model in any wrapper, or an MoEAdapter
 
 
 @dataclass(eq=False)
@@ -32,9 +41,7 @@ class MoELayer:
     selection_bias_name: str | None
     num_experts: int
     top_k: int
-    # Set by an overlay: the router column of each expert (plug-ins last), and the experts' low-rank updates.
-    columns: Tensor | None = None
-    low_rank: Callable[[], tuple[Tensor, ...] | None] | None = None
+    columns: Tensor | None = None  # under an overlay with plug-ins, which come last: each expert's router column
 
     @property
     def width(self) -> int:
@@ -43,9 +50,7 @@ class MoELayer:
 
     @property
     def expert_tensors(self) -> list[str]:
-        """Attribute names of the up and down matrices, then of their biases if there are any."""
-        matrices = ["gate_up_proj" if self.experts.has_gate else "up_proj", "down_proj"]
-        return matrices + [f"{name}_bias" for name in matrices if self.experts.has_bias]
+        return expert_tensors(self.experts)
 
     @property
     def expert_names(self) -> list[str]:
@@ -60,6 +65,23 @@ class MoELayer:
         return logits[:, : self.num_experts] if self.columns is None else logits[:, self.columns]
 
 
+@dataclass
+class LayerForward:
+    """What an overlay puts in place of an experts module's `forward`. It owns the layer's description."""
+
+    layer: MoELayer
+    run: Callable[[Tensor, Tensor, Tensor], Tensor]
+
+    def __call__(self, hidden: Tensor, index: Tensor, weights: Tensor) -> Tensor:
+        return self.run(hidden, index, weights)
+
+
+def expert_tensors(experts: nn.Module) -> list[str]:
+    """Attribute names of the up and down matrices, then of their biases if there are any."""
+    matrices = ["gate_up_proj" if experts.has_gate else "up_proj", "down_proj"]
+    return matrices + [f"{name}_bias" for name in matrices if experts.has_bias]
+
+
 def owner_of(root: nn.Module, name: str) -> tuple[Any, str]:
     path, _, attribute = name.rpartition(".")
     return root.get_submodule(path), attribute
@@ -69,12 +91,18 @@ def named_tensors(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, Te
     return chain(module.named_parameters(prefix), module.named_buffers(prefix))
 
 
-def stock_model(model: Any) -> Any:
-    """The transformers model inside any DDP, compile, PEFT or MoEAdapter wrapper."""
-    model = model if isinstance(model, nn.Module) else model.model
+def unwrapped(model: ModelLike) -> nn.Module:
+    """The module inside any DDP, compile or MoEAdapter wrapper. It may still be a PeftModel."""
+    module = model if isinstance(model, nn.Module) else model.model
     for wrapper_attribute in ("module", "_orig_mod"):
-        model = getattr(model, "_modules", {}).get(wrapper_attribute, model)
-    return model.get_base_model() if hasattr(model, "get_base_model") else model
+        module = dict(module.named_children()).get(wrapper_attribute, module)
+    return module
+
+
+def stock_model(model: ModelLike) -> PreTrainedModel:
+    """The transformers model inside any wrapper, PEFT's included."""
+    module = unwrapped(model)
+    return getattr(module, "get_base_model", lambda: module)()
 
 
 def _is_experts(module: nn.Module) -> bool:
@@ -86,14 +114,13 @@ def has_experts(model: Any) -> bool:
 
 
 def find_layers(model: Any) -> list[MoELayer]:
-    """The model's MoE layers in order. Each is described once and remembered on its experts module."""
+    """The model's MoE layers in order; under an overlay, the overlay's own descriptions of them."""
     model = stock_model(model)
     layers = []
     for name, module in model.named_modules():
         if _is_experts(module):
-            if "moe_layer" not in vars(module):
-                module.moe_layer = _describe(model, name, module)
-            layers.append(module.moe_layer)
+            is_overlaid = isinstance(module.forward, LayerForward)
+            layers.append(module.forward.layer if is_overlaid else _describe(model, name, module))
     if not layers or model.get_output_embeddings() is None:
         raise UserError(_refusal(model))
     return layers
@@ -111,13 +138,15 @@ def _refusal(model: Any) -> str:
 
 
 def _describe(model: Any, experts_name: str, experts: Any) -> MoELayer:
-    block_name = experts_name.rpartition(".")[0]
+    block_name = experts_name.replace(".base_layer", "").rpartition(".")[0]  # PEFT wraps what it adapts
     block = model.get_submodule(block_name)
     place = re.match(r".*?\.(\d+)(?=\.|$)", block_name)
-    router_key = next((key for key in ("router", "gate") if key in block._modules), None)
+    router_key = next((key for key in ("router", "gate") if key in dict(block.named_children())), None)
     if place is None or router_key is None:
         raise UserError(f"moe_ft cannot wrap this {model.config.model_type} model: {block_name} has no router.")
     router, router_name = getattr(block, router_key), f"{block_name}.{router_key}"
+    while hasattr(router, "base_layer"):
+        router, router_name = router.base_layer, f"{router_name}.base_layer"
     count = experts.down_proj.shape[0]
     # In a router made of several layers, the last matrix gives the logits.
     matrices = [

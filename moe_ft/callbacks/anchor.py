@@ -9,34 +9,23 @@ import torch
 
 from moe_ft import ranks
 from moe_ft.callbacks.base import MoECallback
+from moe_ft.callbacks.own_replay import base_runner, own_replay
 from moe_ft.data.encoder import Encoder
+from moe_ft.data.sources import Source
 from moe_ft.engine.runner import Runner
-from moe_ft.errors import UserError
-from moe_ft.overlay.model import identity_of
-from moe_ft.retention.replay import MIN_TOKENS
-from moe_ft.retention.sampling import sample_replay
+from moe_ft.retention.job import Job
 from moe_ft.retention.teacher import Teacher
+from moe_ft.settings import RetentionSettings
 
-DEFAULT_WEIGHT = 4.0
 _MIN_PASS_TOKENS = 192  # below this a pass costs more in reading weights than in arithmetic
+_TOKENS_PER_STEP = 256  # on replay that is given
 
 
-def teacher_for(callback: MoECallback, source: Any, title: str) -> Teacher:
-    """The base's view of `source`: a Teacher as it is, data of any kind, or None for self-written samples."""
+def teacher_for(callback: MoECallback, source: Teacher | Source, title: str) -> Teacher:
+    """The base's view of data of any kind. A Teacher stays as it is."""
     if isinstance(source, Teacher):
         return source
-    if callback.state.global_step and not hasattr(callback.model, "disable_adapter"):
-        raise UserError(
-            f"{type(callback).__name__} cannot recover the base model from a resumed full fine-tune. "
-            "Pass it `Teacher.record(Runner(model), examples)`, made before the checkpoint loads."
-        )
-    base, encoder = Runner.base_of(callback.model), Encoder(callback.tokenizer)
-    examples = (
-        sample_replay(base, encoder, MIN_TOKENS, identity_of(callback.model))
-        if source is None
-        else encoder.load(source)
-    )
-    return Teacher.record(base, examples, title)
+    return Teacher.record(base_runner(callback), Encoder(callback.tokenizer).load(source), title)
 
 
 @lru_cache(maxsize=4)
@@ -45,17 +34,37 @@ def _order(count: int, seed: int, lap: int) -> np.ndarray:
 
 
 class AnchorCallback(MoECallback):
-    """Adds `weight` times KL(base || model) on about `tokens_per_step` replay tokens to each step's gradient."""
+    """Adds `weight` times KL(base || model) on about `tokens_per_step` replay tokens to each step's gradient.
+
+    By default the base writes the replay, and the amount follows the run, as in MoETrainer.
+    """
 
     kept = ("weight", "cursor")
     tallies = ("totals",)
+    retains = True
 
-    def __init__(self, replay: Any = None, weight: float = DEFAULT_WEIGHT, tokens_per_step: float = 256) -> None:
-        self.replay, self.weight, self.tokens_per_step = replay, weight, tokens_per_step
+    def __init__(
+        self,
+        replay: Teacher | Source | None = None,
+        weight: float = RetentionSettings.anchor_weight,
+        tokens_per_step: float | None = None,
+    ) -> None:
+        self.replay, self.weight, self._asked_tokens = replay, weight, tokens_per_step
+
+    @classmethod
+    def for_job(cls, job: Job, teacher: Teacher, weight: float) -> "AnchorCallback":
+        is_chat = job.examples.shuffled()[0].has_prompt
+        return cls(teacher.favouring(is_chat), weight, max(job.anchor_tokens / job.steps, 1))
 
     def start(self) -> None:
-        self.teacher = teacher_for(self, self.replay, "Reading replay")
-        self.student = Runner(self.model, getattr(self.args, "token_budget", None))
+        usual = self
+        if self.replay is None:
+            job, readings = own_replay(self)
+            usual = self.for_job(job, readings.anchor, self.weight)
+        assert usual.replay is not None
+        self.teacher = teacher_for(self, usual.replay, "Reading replay")
+        self.tokens_per_step = self._asked_tokens or usual._asked_tokens or _TOKENS_PER_STEP
+        self.student = Runner(self.model)
         self.period = max(round(_MIN_PASS_TOKENS / self.tokens_per_step), 1)
         self.cursor = 0
         self.totals = torch.zeros(2, device=self.device)

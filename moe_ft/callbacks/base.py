@@ -1,21 +1,28 @@
 """What moe_ft's callbacks share: set-up and tear-down, figures for the logs, and state that survives a resume."""
 
-import inspect
 import json
+import warnings
+from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
-from transformers import TrainerCallback
-from transformers.trainer_callback import CallbackHandler
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader
+from transformers import PreTrainedTokenizerBase, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from moe_ft import ranks
+from moe_ft import compat, ranks
 from moe_ft.anatomy.layers import device_of
 from moe_ft.files import write_text
+from moe_ft.overlay.model import OverlayModel
 
 METRICS_FILE = "metrics.jsonl"
+_UNPROTECTED = (
+    "This trainer has no retention and no warm-up, so the model may forget what it can do. Call "
+    "moe_ft.protect(trainer) before train(), or protect(trainer, replay='none') to do without."
+)
 
 
 class MoECallback(TrainerCallback):
@@ -23,9 +30,11 @@ class MoECallback(TrainerCallback):
 
     kept: tuple[str, ...] = ()  # plain JSON values, equal on all ranks
     tallies: tuple[str, ...] = ()  # tensors of counts, each rank's own
+    retains = False
+    state_key: str  # where a checkpoint keeps its state
 
     def start(self) -> None:
-        """Called before training, with `model`, `args`, `state`, `optimizer` and `tokenizer` set.
+        """Called before training, with `model`, `args`, `state`, `optimizer`, `loader` and `tokenizer` set.
 
         Hooks entered into `hooks` are removed when training ends.
         """
@@ -34,14 +43,23 @@ class MoECallback(TrainerCallback):
         """Called on every rank at each logging step; the only place to read tensors back from the device."""
         return {}
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **run: Any) -> None:
+    def on_train_begin(
+        self,
+        args: TrainingArguments,
+        state: TrainerState,
+        control: TrainerControl,
+        model: nn.Module,
+        optimizer: Optimizer,
+        train_dataloader: DataLoader,
+        processing_class: PreTrainedTokenizerBase | None = None,
+        **_: object,
+    ) -> None:
         MoECallback.on_train_end(self, args, state, control)  # an earlier run may have ended in an exception
-        self.args, self.state, self.model, self.optimizer = args, state, run["model"], run["optimizer"]
-        self.tokenizer, self.device, self.hooks = run.get("processing_class"), device_of(self.model), ExitStack()
-        siblings = [other for other in _join_logging().callbacks if type(other) is type(self)]
-        self._key = f"moe_ft.{type(self).__name__}.{siblings.index(self)}"
+        self.args, self.state, self.model, self.optimizer = args, state, model, optimizer
+        self.tokenizer, self.loader = processing_class, train_dataloader
+        self.device, self.hooks = device_of(model), ExitStack()
         self.start()
-        for name, value in state.stateful_callbacks.get(self._key, {}).items():
+        for name, value in state.stateful_callbacks.get(self.state_key, {}).items():
             if name in self.tallies:
                 value = torch.tensor(value, device=self.device) * (ranks.rank() == 0)
             setattr(self, name, value)
@@ -53,7 +71,7 @@ class MoECallback(TrainerCallback):
     def store_state(self) -> None:
         tallies = {name: ranks.summed(getattr(self, name)).tolist() for name in self.tallies}
         if self.kept or tallies:
-            self.state.stateful_callbacks[self._key] = {name: getattr(self, name) for name in self.kept} | tallies
+            self.state.stateful_callbacks[self.state_key] = {name: getattr(self, name) for name in self.kept} | tallies
 
     def step_of(self, when: float) -> float:
         """A value below 1 is a share of the run, as for `warmup_steps`."""
@@ -65,20 +83,34 @@ class MoECallback(TrainerCallback):
         return loss if scaler is None else scaler.scale(loss)
 
 
-def _join_logging() -> Any:
-    """Trainer calls its trackers before any user callback and hands callbacks no way to log.
+class PreparedCallback(MoECallback):
+    """Shows that `prepare` has seen this run, and has metrics.jsonl written even if no other callback is on."""
 
-    So find the handler that is calling us, and put a reporter ahead of the trackers.
-    """
-    frame = inspect.currentframe()
-    while frame and not isinstance(frame.f_locals.get("self"), CallbackHandler):
-        frame = frame.f_back
-    assert frame, "moe_ft callbacks run inside a transformers Trainer"
-    handler = frame.f_locals["self"]
+    retains = True
+
+
+def step_rates(optimizer: Optimizer, tensors: Sequence[Tensor]) -> list[float]:
+    """The peak learning rate of each tensor."""
+    groups = {id(tensor): group for group in optimizer.param_groups for tensor in group["params"]}
+    return [groups[id(tensor)].get("initial_lr", groups[id(tensor)]["lr"]) for tensor in tensors]
+
+
+def _arrange(handler: compat.CallbackHandler) -> None:
+    """Trainer calls its trackers before any user callback, so a reporter of our figures goes ahead of them."""
     flow, *others = [callback for callback in handler.callbacks if not isinstance(callback, _Reporter | _Keeper)]
     ours = [callback for callback in others if isinstance(callback, MoECallback)]
-    handler.callbacks = [flow, _Reporter(ours), *others, _Keeper(ours)]
-    return handler
+    if isinstance(handler.model, OverlayModel):
+        compat.give_vllm_folded_weights()
+        if not any(callback.retains for callback in ours):
+            warnings.warn(_UNPROTECTED, stacklevel=2)
+    if ours:
+        handler.callbacks = [flow, _Reporter(ours), *others, _Keeper(ours)]
+    for place, callback in enumerate(ours):
+        number = sum(type(earlier) is type(callback) for earlier in ours[:place])
+        callback.state_key = f"moe_ft.{type(callback).__name__}.{number}"
+
+
+compat.before_training(_arrange)
 
 
 class _Reporter(TrainerCallback):

@@ -56,7 +56,7 @@ class ForgettingBudgetCallback(MoECallback):
             if loss < (self.best["loss"] if self.best else 0.99 * self.base_loss):
                 self.best = {"step": state.global_step, "kl": kl, "loss": loss}
                 self._claim(state.global_step)
-                self.model.save_pretrained(self.folder / str(state.global_step))
+                self.model.overlay.save(self.folder / str(state.global_step))
                 self._drop_outdated()
 
     @on_first_rank
@@ -66,7 +66,7 @@ class ForgettingBudgetCallback(MoECallback):
     @on_first_rank
     def _drop_outdated(self) -> None:
         """Keep the best, and the one that the latest checkpoint will come back to."""
-        checkpointed = self.state.stateful_callbacks.get(self._key, {}).get("best")
+        checkpointed = self.state.stateful_callbacks.get(self.state_key, {}).get("best")
         needed = {best["step"] for best in (self.best, checkpointed) if best}
         saved = {int(Path(name).parent.name) for name in self.files.names(BUDGET_FOLDER)}
         for step in saved - needed:

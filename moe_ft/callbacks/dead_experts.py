@@ -47,7 +47,7 @@ class DeadExpertCallback(RoutedCallback):
                 else "--router train"
             )
             raise UserError(f"Reviving by {self.revive} needs {needs}.")
-        if self._key not in self.state.stateful_callbacks:
+        if self.state_key not in self.state.stateful_callbacks:
             encoder = Encoder(self.tokenizer)
             sources = built_in_suite(encoder).values() if self.original is None else [encoder.load(self.original)]
             examples = [

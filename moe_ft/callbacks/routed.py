@@ -8,7 +8,8 @@ from torch import Tensor
 
 from moe_ft.anatomy.layers import LayerSpec, MoELayer, choose_layers, stock_model
 from moe_ft.callbacks.base import MoECallback
-from moe_ft.engine.batch import BATCH_KWARG, Batch
+from moe_ft.engine.batch import Batch
+from moe_ft.engine.state import batch_if_any
 
 
 class RoutedCallback(MoECallback):
@@ -38,7 +39,7 @@ class RoutedCallback(MoECallback):
     def _begin_pass(self, backbone: Any, _: Any, kwargs: dict[str, Any]) -> None:
         generating = not torch.is_grad_enabled()
         self.active = self.counting = backbone.training and not generating
-        batch: Batch | None = kwargs.get(BATCH_KWARG) or vars(self._base).get("moe_ft_current_batch")
+        batch = batch_if_any()
         mask = kwargs.get("attention_mask")
         self._uses = batch.uses if batch else mask.flatten() if isinstance(mask, Tensor) and mask.ndim == 2 else None
         self.batch = batch

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from moe_ft.anatomy.layers import LayerSpec, choose_layers
-from moe_ft.callbacks.base import MoECallback
+from moe_ft.callbacks.base import MoECallback, step_rates
 from moe_ft.errors import UserError
 from moe_ft.routing.editing import trainable_router_tensors
 
@@ -38,8 +38,7 @@ class RouterScheduleCallback(MoECallback):
             raise UserError(
                 "A router schedule needs routers that train. Pass --router train, or call unfreeze_routers()."
             )
-        groups = {id(tensor): group for group in self.optimizer.param_groups for tensor in group["params"]}
-        self.peak_rates = [groups[id(tensor)].get("initial_lr", groups[id(tensor)]["lr"]) for tensor in self.tensors]
+        self.peak_rates = step_rates(self.optimizer, self.tensors)
         self.before: list[Tensor] = []
         for tensor in self.tensors:
             # A frozen router must not count in gradient clipping either.
@@ -63,7 +62,7 @@ class RouterScheduleCallback(MoECallback):
     def on_optimizer_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         """An update is proportional to the rate, so rescaling it sets the rate in any optimiser and schedule."""
         for tensor, before, peak in zip(self.tensors, self.before, self.peak_rates, strict=False):
-            tensor.copy_(before.lerp(tensor, self.learning_rate / peak))
+            tensor.copy_(before.lerp(tensor, (self.learning_rate or peak) / peak))
         self.before = []
 
     def figures(self) -> dict[str, float]:

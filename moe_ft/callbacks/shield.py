@@ -1,17 +1,19 @@
 """Trains LoRA in the input directions that ordinary text uses least."""
 
 import re
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import torch
 
 from moe_ft.callbacks.base import MoECallback
+from moe_ft.callbacks.own_replay import own_replay
 from moe_ft.engine.runner import Runner
+from moe_ft.errors import UserError
 from moe_ft.example import Example
-from moe_ft.overlay.tensors import Overlay
+from moe_ft.retention.lora_pairs import LoraPair, lora_pairs
 from moe_ft.retention.shield import UNSHIELDED_RATE, Damper, capture_lora_inputs
 
+AIMING_TOKENS = 1536
 _INPUT_RATE = 0.5  # A starts well aimed, and the optimiser's noise would blur it
 _QUERY_OR_KEY = re.compile(r"\.[qk]_proj\.")  # a change in where attention looks disturbs much and teaches little
 
@@ -19,45 +21,49 @@ _QUERY_OR_KEY = re.compile(r"\.[qk]_proj\.")  # a change in where attention look
 class ShieldCallback(MoECallback):
     """Aims each A matrix at a `sample` of the new data, then damps its gradient and its update.
 
-    That amounts to running the optimiser in damped coordinates.
+    That amounts to running the optimiser in damped coordinates. By default, `dampers` come from self-written replay.
     """
 
-    def __init__(self, dampers: dict[str, Damper], sample: Sequence[Example]) -> None:
+    retains = True
+
+    def __init__(self, dampers: Mapping[str, Damper] | None = None, sample: Sequence[Example] = ()) -> None:
         self.dampers, self.sample = dampers, sample
 
     @torch.no_grad()
     def start(self) -> None:
-        overlay = self.model.overlay
-        self.matrices = [(overlay.get("lora_a", name), damper) for name, damper in self.dampers.items()]
-        self.slowed = [
-            b
-            for piece, name, b in overlay.items()
-            if piece == "lora_b" and (name not in self.dampers or _QUERY_OR_KEY.search(name))
-        ]
-        # While every B is zero, A can be redrawn without any effect.
-        if not any(b.any() for piece, _, b in overlay.items() if piece == "lora_b"):
-            self._aim(overlay)
+        pairs, dampers, sample = lora_pairs(self.model), self.dampers, self.sample
+        if not pairs:
+            raise UserError("The shield acts on LoRA, and this model has none that trains.")
+        if dampers is None:
+            job, readings = own_replay(self)
+            dampers, sample = readings.dampers, job.sample(AIMING_TOKENS)
+        self.damped = [(pair.a, dampers[pair.name]) for pair in pairs if pair.name in dampers]
+        self.slowed = [pair.b for pair in pairs if pair.name not in dampers or _QUERY_OR_KEY.search(pair.name)]
+        if not any(pair.b.any() for pair in pairs):  # then A can be redrawn without any effect
+            self._aim({pair.name: pair for pair in pairs if pair.name in dampers}, dampers, sample)
 
-    def _aim(self, overlay: Overlay) -> None:
-        with capture_lora_inputs(overlay, sum(map(len, self.sample)), common_weight=0) as inputs:
-            for _ in Runner.base_of(self.model).sweep(self.sample, "Aiming LoRA"):
-                pass
+    def _aim(self, pairs: Mapping[str, LoraPair], dampers: Mapping[str, Damper], sample: Sequence[Example]) -> None:
+        with capture_lora_inputs(list(pairs.values()), sum(map(len, sample)), common_weight=0) as inputs:
+            Runner.base_of(self.model).run(sample, "Aiming LoRA")
         for names, new in inputs.items():
-            matrices = [overlay.get("lora_a", name) for name in names]
-            for a, aimed in zip(matrices, self.dampers[names[0]].aimed(torch.stack(matrices), new), strict=True):
-                a.copy_(aimed)
+            readers = [pairs[name] for name in names]
+            rows = torch.cat([pair.a.flatten(0, -2) for pair in readers]).float()
+            aimed = dampers[names[0]].aimed(rows, new, max(pair.rank for pair in readers))
+            sizes = [pair.a.shape[:-1].numel() for pair in readers]
+            for pair, own in zip(readers, aimed.split(sizes), strict=True):
+                pair.a.copy_(own.view_as(pair.a))
 
     @torch.no_grad()
-    def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self.before = [a.clone() for a, _ in self.matrices]
+    def on_pre_optimizer_step(self, *_: object, **__: object) -> None:
+        self.before = [a.clone() for a, _ in self.damped]
         self.slowed_before = [b.clone() for b in self.slowed]
-        for a, damper in self.matrices:
+        for a, damper in self.damped:
             if a.grad is not None:
                 a.grad = damper(a.grad)
 
     @torch.no_grad()
-    def on_optimizer_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        for (a, damper), before in zip(self.matrices, self.before, strict=True):
+    def on_optimizer_step(self, *_: object, **__: object) -> None:
+        for (a, damper), before in zip(self.damped, self.before, strict=True):
             a.copy_(before + _INPUT_RATE * damper(a - before))
         for b, before in zip(self.slowed, self.slowed_before, strict=True):
             b.lerp_(before, 1 - UNSHIELDED_RATE)

@@ -3,7 +3,7 @@
 import json
 
 from moe_ft.cli.parsing import SWITCH, Parser, build, require
-from moe_ft.training.settings import DataSettings, SourceSettings, require_not_negative
+from moe_ft.settings import DataSettings, SourceSettings, require_not_negative
 
 
 def main(argv: list[str]) -> None:
@@ -18,7 +18,7 @@ def main(argv: list[str]) -> None:
     require(parsed, "model", "data")
     require_not_negative(parsed, "show")
 
-    from moe_ft.training.settings import RunSettings
+    from moe_ft.settings import RunSettings
     from moe_ft.workflows.data import Preview
 
     names = ("model", "revision", "trust_remote_code", "eval_data")

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from moe_ft.cli.parsing import SWITCH, Parser, build, require
-from moe_ft.training.settings import DataSettings, EvalSettings, LoadSettings
+from moe_ft.settings import DataSettings, EvalSettings, LoadSettings
 
 
 def main(argv: list[str]) -> None:

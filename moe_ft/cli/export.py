@@ -1,6 +1,6 @@
 """moe-ft export"""
 
-from moe_ft.cli.parsing import Parser, boolean
+from moe_ft.cli.parsing import SWITCH, Parser
 
 _CHECK_TOKENS = 512
 
@@ -8,7 +8,7 @@ _CHECK_TOKENS = 512
 def add_run_arguments(parser: Parser) -> None:
     parser.add_argument("run", help="A run folder, or one of its checkpoints.")
     parser.add_argument("--base", help="Where the base model is, if it has moved.")
-    parser.add_argument("--trust_remote_code", type=boolean, nargs="?", const=True, default=False)
+    parser.add_argument("--trust_remote_code", default=False, **SWITCH)
 
 
 def main(argv: list[str]) -> None:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from moe_ft.cli.parsing import SWITCH, Parser, build, require
 from moe_ft.errors import UserError
-from moe_ft.training.settings import DataSettings, LoadSettings, require_positive
+from moe_ft.settings import DataSettings, LoadSettings, require_positive
 
 
 def main(argv: list[str]) -> None:

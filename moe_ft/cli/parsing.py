@@ -2,7 +2,9 @@
 
 import argparse
 from dataclasses import fields
-from typing import Any, NoReturn, TypeVar, get_args, get_origin
+from typing import Any, NoReturn, TypeVar
+
+from transformers.hf_argparser import HfArgumentParser, string_to_bool
 
 from moe_ft.cli.main import COMMANDS
 from moe_ft.errors import UserError
@@ -11,47 +13,41 @@ T = TypeVar("T")
 BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
 
-class _OneSource(argparse.Action):
-    """A second source would silently take the place of the first."""
+class _Store(argparse.Action):
+    """A repeated flag adds to a list. Otherwise the last one counts, unless it would silently drop a source."""
 
-    def __call__(self, parser: argparse.ArgumentParser, parsed: argparse.Namespace, value: object, *_: object) -> None:  # type: ignore[override]
-        if getattr(parsed, self.dest) not in (None, "self", "none", value) and value not in ("self", "none"):
+    def __call__(
+        self,
+        parser: argparse.ArgumentParser,
+        parsed: argparse.Namespace,
+        values: object,
+        option_string: str | None = None,
+    ) -> None:
+        earlier = getattr(parsed, self.dest)
+        if isinstance(values, list) and earlier is not self.default:
+            values = earlier + values
+        elif self.dest in ("eval_data", "replay") and len({earlier, values} - {None, "self", "none"}) > 1:
             parser.error(f"--{self.dest} takes one source. Put several files in a folder")
-        setattr(parsed, self.dest, value)
+        setattr(parsed, self.dest, values)
 
 
-class Parser(argparse.ArgumentParser):
-    """Reads torch-free dataclasses, so that help and mistakes come back at once."""
+class Parser(HfArgumentParser):
+    """With dataclasses that need no torch, help and mistakes come back quickly."""
 
-    def __init__(self, command: str, *kinds: Any, **options: Any) -> None:
-        super().__init__(f"moe-ft {command}", description=COMMANDS.get(command), allow_abbrev=False, **options)
-        for item in (item for kind in kinds for item in fields(kind)):
-            value_type = next(iter(get_args(item.type)), item.type)
-            extra: dict[str, Any] = {
-                "type": value_type,
-                "default": item.default,
-                "choices": item.metadata.get("choices"),
-            }
-            if get_origin(item.type) is list:
-                extra |= {"nargs": "+", "action": "extend", "default": None}
-            elif value_type is bool:
-                extra |= SWITCH
-            elif item.name in ("eval_data", "replay"):
-                extra |= {"action": _OneSource}
-            shown = f" Default: {item.default}." if extra["default"] not in (None, "") else ""
-            self.add_argument(f"--{item.name}", help=item.metadata["help"] + shown, **extra)
+    def __init__(self, command: str, *kinds: type, **options: str) -> None:
+        super().__init__(
+            kinds, prog=f"moe-ft {command}", description=COMMANDS.get(command), allow_abbrev=False, **options
+        )
+
+    def register(self, registry_name: str, value: object, object: object) -> None:
+        is_default_action = (registry_name, value) == ("action", None)
+        super().register(registry_name, value, _Store if is_default_action else object)
 
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}. See `{self.prog} --help`.")
 
 
-def boolean(text: str) -> bool:
-    if text.lower() not in BOOLEANS:
-        raise ValueError(text)
-    return BOOLEANS[text.lower()]
-
-
-SWITCH: dict[str, Any] = {"type": boolean, "nargs": "?", "const": True, "metavar": "true|false"}
+SWITCH = {"type": string_to_bool, "nargs": "?", "const": True, "metavar": "true|false"}
 
 
 def values_for(kind: Any, parsed: argparse.Namespace) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import re
 
 from moe_ft.cli.parsing import build, require
 from moe_ft.cli.train import make_parser, parse, training_arguments
-from moe_ft.training.settings import RunSettings
+from moe_ft.settings import RunSettings
 
 
 def size(text: str) -> float:

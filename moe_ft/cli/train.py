@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from moe_ft.cli.config_file import ConfigFile
 from moe_ft.cli.parsing import BOOLEANS, Parser, build, require
+from moe_ft.settings import RunSettings, TrainerOptions
 from moe_ft.training.flags.idle import changed_values
-from moe_ft.training.settings import RunSettings, TrainerOptions
 
 if TYPE_CHECKING:
     from moe_ft.training.arguments import MoETrainingArguments

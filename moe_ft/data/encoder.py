@@ -14,7 +14,9 @@ from moe_ft.data.chat.renderer import Renderer
 from moe_ft.data.chat.transcript import Transcript
 from moe_ft.data.conversation import Conversation, Json, Notes, Preference, Rated, Text
 from moe_ft.data.examples import Examples, NothingUsable
+from moe_ft.data.judged import Judged, judged_conversations
 from moe_ft.data.layouts import Columns, Record, recognise, sft_conversation
+from moe_ft.data.objective import Objective
 from moe_ft.data.plain import document_ids, pair_as_text, segmented_example, windows
 from moe_ft.data.rows import Part, Row
 from moe_ft.data.sources import Source, open_source, rows_of, several_sources
@@ -26,7 +28,7 @@ from moe_ft.progress import say, track
 TEXT_LENGTH = 2048  # plain text is split at this length unless --max_length says otherwise
 _ROWS_AT_ONCE, _CHARACTERS_AT_ONCE = 512, 1 << 18
 _NO_ANSWER = "rows dropped: blank, or without an answer to learn"
-Prepared = Example | Text | Transcript
+Prepared = Example | Text | Transcript | Judged
 
 
 @dataclass(frozen=True)
@@ -55,21 +57,25 @@ class Encoder:
         self._text_length = self.max_length or min(TEXT_LENGTH, self.limit.tokens if self.limit else TEXT_LENGTH)
         self._used_flags: set[str] = set()
 
-    def load(self, source: Source, evaluation: bool = False) -> Examples:
+    def load(self, source: Source, evaluation: bool = False, objective: Objective = "sft") -> Examples:
         """The source's training rows, or with `evaluation` its validation or test split if it has one."""
         if isinstance(source, Examples):
             return source
         if len(sources := several_sources(source)) > 1:
-            return Examples.join({number: self.load(one, evaluation) for number, one in enumerate(sources)})
+            return Examples.join({number: self.load(one, evaluation, objective) for number, one in enumerate(sources)})
         splits = open_source(sources[0])
-        examples = self.load_parts(splits.name, (evaluation and splits.evaluation) or splits.train, splits.notes)
+        examples = self.load_parts(
+            splits.name, (evaluation and splits.evaluation) or splits.train, splits.notes, objective
+        )
         announce(splits.name, examples)
         return examples
 
-    def load_parts(self, name: str, parts: Sequence[Part], earlier_notes: Notes | None = None) -> Examples:
+    def load_parts(
+        self, name: str, parts: Sequence[Part], earlier_notes: Notes | None = None, objective: Objective = "sft"
+    ) -> Examples:
         notes = Counter(earlier_notes)
         try:
-            return Examples.store_rows(self._encode(rows_of(parts), notes), notes)
+            return Examples.store_rows(self._encode(rows_of(parts), notes, objective), notes)
         except NothingUsable:
             reasons = "".join(f" {count} {what}." for what, count in notes.items())
             raise NothingUsable(f"{name} has no usable rows.{reasons}") from None
@@ -79,11 +85,11 @@ class Encoder:
         if unused := [f"{flag} {name}" for flag, name in self.columns.named().items() if flag not in self._used_flags]:
             raise UserError(f"No row was read by {' with '.join(unused)}. Check the name against the data's columns.")
 
-    def _encode(self, rows: Iterable[Row], notes: Notes) -> Iterator[Iterable[Example]]:
+    def _encode(self, rows: Iterable[Row], notes: Notes, objective: Objective) -> Iterator[Iterable[Example]]:
         waiting, texts, characters = list[Prepared](), list[str](), 0
-        for place, row in track(rows, "Tokenising", "row"):
+        for place, row in track(rows, "Tokenising", "rows"):
             try:
-                prepared = self._prepare(row, notes)
+                prepared = self._prepare(row, notes, objective)
             except UserError as error:
                 raise UserError(f"{place}: {error}") from error
             if prepared is None:
@@ -98,10 +104,12 @@ class Encoder:
                 waiting, texts, characters = [], [], 0
         yield from self._tokenise(waiting, texts, notes)
 
-    def _prepare(self, row: Json, notes: Notes) -> Prepared | None:
+    def _prepare(self, row: Json, notes: Notes, objective: Objective) -> Prepared | None:
         if isinstance(row, Example):
             return row
         record = recognise({} if row is None else row, self.columns, notes, self._used_flags)
+        if record is not None and objective != "sft":
+            return self._prepare_judged(record, notes, objective)
         if record is None or (isinstance(record, Rated) and not record.desirable):
             notes["rows dropped: marked as not to be learned"] += 1
             return None
@@ -111,6 +119,18 @@ class Encoder:
         if prepared is None:
             notes[_NO_ANSWER] += 1
         return prepared
+
+    def _prepare_judged(self, record: Record, notes: Notes, objective: Objective) -> Judged | None:
+        answers: list[tuple[Text | Transcript, bool]] = []
+        for conversation, desirable in judged_conversations(record, objective):
+            prepared = self._prepare_record(conversation, notes)
+            if not isinstance(prepared, Text | Transcript):
+                answers.clear()
+                break
+            answers.append((prepared, desirable))
+        if not answers:
+            notes[_NO_ANSWER] += 1
+        return Judged(answers, is_pair=objective == "dpo") if answers else None
 
     def _prepare_record(self, record: Record, notes: Notes) -> Prepared | None:
         if isinstance(record, Example):
@@ -143,7 +163,9 @@ class Encoder:
     def _tokenise(self, waiting: list[Prepared], texts: list[str], notes: Notes) -> Iterator[Iterable[Example]]:
         self.tokens.prefetch(texts)
         for prepared in waiting:
-            if isinstance(prepared, Transcript):
+            if isinstance(prepared, Judged):
+                yield from prepared.rows(self.tokens, lambda example: self._cut([example], notes), notes)
+            elif isinstance(prepared, Transcript):
                 yield self._cut(prepared.examples(self.tokens), notes)
             elif isinstance(prepared, Text) and len(prepared.segments) == 1:
                 yield from self._split(document_ids(prepared.segments[0][0], self.tokens), notes)
@@ -166,7 +188,7 @@ class Encoder:
         limit, kept, shortened = self.limit, 0, False
         for example in examples:
             if limit and len(example) > limit.tokens:
-                example, shortened = Example(example.ids[: limit.tokens], example.labelled[: limit.tokens]), True
+                example, shortened = example.cut(limit.tokens), True
             if example.labelled.any():
                 kept += 1
                 yield example

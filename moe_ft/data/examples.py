@@ -14,7 +14,14 @@ from moe_ft.errors import UserError
 from moe_ft.example import Example
 
 _RECORD = np.dtype(
-    [("start", np.int64), ("length", np.int32), ("digest", np.uint64), ("opens_row", bool), ("source", np.int16)]
+    [
+        ("start", np.int64),
+        ("length", np.int32),
+        ("digest", np.uint64),
+        ("opens_row", bool),
+        ("source", np.int16),
+        ("desirable", bool),
+    ]
 )
 
 
@@ -46,12 +53,12 @@ class Examples(Sequence[Example]):
                 digest, places = hashlib.blake2b(digest_size=8), []
                 for example in row:
                     stored = np.where(example.labelled, example.ids, ~example.ids).astype(np.int32).tobytes()
-                    digest.update(stored)
+                    digest.update(stored if example.desirable else stored + b"rejected")
                     tokens.write(stored)
-                    places.append((start, len(example)))
+                    places.append((start, len(example), example.desirable))
                     start += len(example)
                 number = int.from_bytes(digest.digest())
-                entries = [(*place, number, index == 0, 0) for index, place in enumerate(places)]
+                entries = [(first, length, number, first == places[0][0], 0, good) for first, length, good in places]
                 records.write(np.array(entries, _RECORD).tobytes())
         if not start:
             raise NothingUsable
@@ -85,9 +92,9 @@ class Examples(Sequence[Example]):
     def __getitem__(self, index: int | slice) -> "Example | Examples":
         if isinstance(index, slice):
             return self.select(np.arange(len(self))[index])
-        start, length, *_ = self._records[index if self._chosen is None else self._chosen[index]].item()
+        start, length, *_, desirable = self._records[index if self._chosen is None else self._chosen[index]].item()
         stored = np.array(self._tokens[start : start + length], dtype=np.int64)
-        return Example(np.where(stored < 0, ~stored, stored), stored >= 0)
+        return Example(np.where(stored < 0, ~stored, stored), stored >= 0, desirable)
 
     def _column(self, name: str) -> np.ndarray:
         return self._records[name] if self._chosen is None else self._records[name][self._chosen]
@@ -99,6 +106,14 @@ class Examples(Sequence[Example]):
     @property
     def sources(self) -> np.ndarray:
         return self._column("source")
+
+    @property
+    def desirable(self) -> np.ndarray:
+        return self._column("desirable")
+
+    def preferred(self) -> "Examples":
+        """Without the rejected answers."""
+        return self if self.desirable.all() else self.select(np.flatnonzero(self.desirable))
 
     @property
     def row_bounds(self) -> np.ndarray:

@@ -8,6 +8,7 @@ import numpy as np
 
 from moe_ft.data.encoder import Encoder, announce
 from moe_ft.data.examples import Examples, NothingUsable
+from moe_ft.data.objective import Objective
 from moe_ft.data.sources import Source, open_source
 from moe_ft.errors import UserError
 from moe_ft.progress import say
@@ -53,11 +54,12 @@ def load_data(
     weights: Sequence[float] = (),
     evaluation: Source | None = None,
     most_held_out: int = 0,
+    objective: Objective = "sft",
 ) -> Data:
     """Without `evaluation`, a source is evaluated on its own split, or else on rows that are held out of it."""
     if weights and (len(weights) != len(sources) or not all(0 < weight < np.inf for weight in weights)):
         raise UserError(f"--data_weights takes a number above 0 for each of the {len(sources)} sources of --data.")
-    parts = [_load_source(encoder, source, evaluation is None) for source in sources]
+    parts = [_load_source(encoder, source, evaluation is None, objective) for source in sources]
     for number, part in enumerate(parts):
         if part.name == "The data set" and len(parts) > 1:
             part.name = f"Data set {number + 1}"
@@ -72,7 +74,7 @@ def load_data(
     train = _joined({number: part.train for number, part in enumerate(parts)})
     notes, test = Counter[str](), None
     if evaluation is not None:
-        given = encoder.load(evaluation, evaluation=True)
+        given = encoder.load(evaluation, True, objective)
         notes.update(_of_evaluation(given))
         test = _apart(given, train, notes)
         if overlap := notes[_OVERLAP]:
@@ -99,15 +101,15 @@ def _of_evaluation(examples: Examples) -> dict[str, int]:
     return {f"evaluation {what}": count for what, count in examples.notes.items()}
 
 
-def _load_source(encoder: Encoder, source: Source, with_test: bool) -> SourceData:
+def _load_source(encoder: Encoder, source: Source, with_test: bool, objective: Objective) -> SourceData:
     if isinstance(source, Examples):
         return SourceData("The data set", source, notes=Counter(source.notes))
     splits = open_source(source)
-    train = encoder.load_parts(splits.name, splits.train, splits.notes)
+    train = encoder.load_parts(splits.name, splits.train, splits.notes, objective)
     part = SourceData(splits.name, train, notes=Counter(train.notes))
     if splits.evaluation and with_test:
         try:
-            part.test = encoder.load_parts(f"The evaluation split of {splits.name}", splits.evaluation)
+            part.test = encoder.load_parts(f"The evaluation split of {splits.name}", splits.evaluation, None, objective)
             part.notes.update(_of_evaluation(part.test))
         except NothingUsable:  # benchmarks often publish their test split without its answers
             part.notes["evaluation splits without a usable row"] += 1

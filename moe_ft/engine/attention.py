@@ -7,9 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
-from transformers.masking_utils import eager_mask, sdpa_mask
 
+from moe_ft.compat import eager_mask, sdpa_attention_forward, sdpa_mask
 from moe_ft.engine.batch import BATCH_KWARG, Batch
 from moe_ft.engine.blocked_attention import blocked_attention
 

@@ -1,15 +1,17 @@
 """The experts function: one forward and one backward pass, written over tiles, for every method and family."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
-from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
-from moe_ft.anatomy.layers import MoELayer, find_layers
+from moe_ft import compat
+from moe_ft.anatomy.layers import ModelLike, expert_tensors, find_layers
 from moe_ft.engine.tiles import Tile, make_tiles
 from moe_ft.ranks import rank
 
@@ -130,26 +132,25 @@ class _Experts(torch.autograd.Function):
 
 
 def run_experts(
-    layer: MoELayer,
+    module: nn.Module,
     tensors: Sequence[Any],
     hidden: Tensor,
     index: Tensor,
     weights: Tensor,
     low_rank: Sequence[Any] | None = None,
-    members: Sequence[int] = (),
+    members: Sequence[int] | Tensor = (),
 ) -> Tensor:
     """The weighted sum of a bank of experts over tokens `hidden`; slots with zero weight cost nothing.
 
-    `tensors` follow `layer.expert_tensors`, in the family's own orientation. `low_rank` is A and B of the up
-    projection, then of the down projection. `members` are the layer-wide numbers of the bank's experts.
+    `tensors` follow `expert_tensors(module)`, in the family's own orientation. `low_rank` is A and B of the up
+    projection, then of the down projection. `members` are the router's columns for the bank's experts.
     """
-    module = layer.experts
     up, down = (m.mT if module.is_transposed and isinstance(m, Tensor) else m for m in tensors[:2])
     up_bias, down_bias = tensors[2:] or (None, None)
     up_a, up_b, down_a, down_b = low_rank or [None] * 4
     count = up.shape[0]
     aligned = all(size % 8 == 0 for size in (*up.shape[1:], *down.shape[1:]))  # the grouped product's 16-byte rule
-    activation = module._apply_gate if module.has_gate else module.act_fn
+    activation = compat.expert_activation(module)
 
     def apply(hidden: Tensor, index: Tensor, weights: Tensor) -> Tensor:
         plan = make_tiles(index, weights, count, hidden.dtype, aligned), activation, torch.is_grad_enabled()
@@ -161,26 +162,48 @@ def run_experts(
     # The norm comes between an expert and its weight, so each slot is run as a token of its own.
     ids = index.flatten().clamp(0, count - 1)
     rows = apply(hidden.repeat_interleave(index.shape[1], 0), ids[:, None], (weights != 0).view(-1, 1).to(hidden.dtype))
-    ids = torch.tensor(members, device=ids.device)[ids]
-    rows = module._apply_post_expert_norm(rows, ids if layer.columns is None else layer.columns[ids])
+    rows = compat.post_expert_norm(module)(rows, torch.as_tensor(members, device=ids.device)[ids])
     return (rows.view(*index.shape, -1) * weights[..., None]).sum(1).to(hidden.dtype)
 
 
-def _base_experts(module: Any, hidden: Tensor, index: Tensor, weights: Tensor) -> Tensor:
-    layer: MoELayer = module.moe_layer
-    tensors = [getattr(module, name) for name in layer.expert_tensors]
-    low_rank = layer.low_rank() if layer.low_rank else None
+class Adaptation(NamedTuple):
+    """What an overlay adds to the base's experts."""
+
+    low_rank: tuple[Tensor, ...] | None = None
+    columns: Tensor | None = None
+
+
+_adaptation: ContextVar[Adaptation | None] = ContextVar("adaptation", default=None)
+_expert_counts = WeakKeyDictionary[nn.Module, int]()  # while it runs, a sharded module shows only this rank's
+
+
+@contextmanager
+def adapted(adaptation: Adaptation) -> Iterator[None]:
+    """For a call of an experts module. transformers' dispatch lies in between, and passes no arguments on."""
+    token = _adaptation.set(adaptation)
+    try:
+        yield
+    finally:
+        _adaptation.reset(token)
+
+
+def _base_experts(module: nn.Module, hidden: Tensor, index: Tensor, weights: Tensor) -> Tensor:
+    tensors = [getattr(module, name) for name in expert_tensors(module)]
+    low_rank, columns = _adaptation.get() or Adaptation()
     local = tensors[0].shape[0]
+    count = _expert_counts.get(module, local)
     # Under expert parallelism this rank holds a run of the experts, and `index` counts from its start.
-    first = rank() % (layer.num_experts // local) * local
-    if low_rank and local < layer.num_experts:
+    first = rank() % (count // local) * local
+    if low_rank and local < count:
         low_rank = tuple(factor[first : first + local] for factor in low_rank)
-    return run_experts(layer, tensors, hidden, index, weights, low_rank, range(first, first + local))
+    members = range(first, first + local) if columns is None else columns[first : first + local]
+    return run_experts(module, tensors, hidden, index, weights, low_rank, members)
 
 
-ALL_EXPERTS_FUNCTIONS.register(IMPLEMENTATION, _base_experts)
+compat.ALL_EXPERTS_FUNCTIONS.register(IMPLEMENTATION, _base_experts)
 
 
-def use_fast_experts(model: Any) -> None:
+def use_fast_experts(model: ModelLike) -> None:
     for layer in find_layers(model):
-        layer.experts.config._experts_implementation = IMPLEMENTATION
+        compat.set_experts_implementation(layer.experts.config, IMPLEMENTATION)
+        _expert_counts[layer.experts] = layer.num_experts

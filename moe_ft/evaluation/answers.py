@@ -13,7 +13,7 @@ from moe_ft import ranks
 from moe_ft.data.encoder import Encoder
 from moe_ft.engine.runner import Runner
 from moe_ft.example import Example, repeats_itself
-from moe_ft.progress import track
+from moe_ft.progress import DECODING_WORK, count_work, track
 
 _ROWS = 16
 _PLAIN_PROMPT_TOKENS = 32
@@ -66,13 +66,15 @@ def generate_answers(runner: Runner, encoder: Encoder, prompts: Sequence[list[in
         use_cache=True,
     )
     answers = []
-    for start in track(range(0, len(mine), _ROWS), "Generating answers", "batch"):
-        rows = mine[start : start + _ROWS]
+    at_once = min(max(runner.token_budget // max(map(len, mine), default=1), 1), _ROWS)
+    for start in track(range(0, len(mine), at_once), "Generating answers", "batches"):
+        rows = mine[start : start + at_once]
         width = max(map(len, rows))
         ids = torch.tensor([[pad] * (width - len(row)) + row for row in rows], device=runner.device)
         mask = torch.tensor([[0] * (width - len(row)) + [1] * len(row) for row in rows], device=runner.device)
         with runner.inference():
             generated = runner.model.generate(input_ids=ids, attention_mask=mask, generation_config=settings)
+        count_work(ids.numel() + generated[:, width:].numel() * DECODING_WORK)
         for tokens in generated[:, width:].tolist():
             end = next((place for place, token in enumerate(tokens) if token in stops), None)
             text = decode(encoder, tokens[:end])

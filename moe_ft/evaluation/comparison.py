@@ -105,7 +105,7 @@ def compare(
     tokens: list[Any] = [None] * len(mine)
     routing: dict[str, Tensor] = {}
     numbering = _shared_numbering(base, tuned)
-    for batch in track((tuned if base.traits.packs else base).batches(mine), title, "batch"):
+    for batch in track((tuned if base.traits.packs else base).batches(mine), title, "batches"):
         before = run_pass(base, batch)
         after = before if tuned is base else run_pass(tuned, batch)
         if not batch.members:
@@ -175,8 +175,10 @@ def rounding_floor(base: Runner, examples: Sequence[Example]) -> float:
         signs = 1 - 2 * (torch.arange(embeddings.shape[-1], device=embeddings.device) % 2)
         return (embeddings.double() * (1 + signs.double() * torch.finfo(embeddings.dtype).eps / 2)).to(embeddings.dtype)
 
+    total = 0.0
     with base.inference():
-        exact, head = base.forward(base.batch(examples))
-        with base.model.get_input_embeddings().register_forward_hook(nudge):
-            nudged = base.forward(base.batch(examples))[0]
-        return max(float(head.divergence(nudged, head, exact)) / len(exact), 0.0)
+        for batch in base.batches(examples):
+            exact, head = base.forward(batch)
+            with base.model.get_input_embeddings().register_forward_hook(nudge):
+                total += float(head.divergence(base.forward(batch)[0], head, exact))
+    return max(total / sum(example.label_count for example in examples), 0.0)

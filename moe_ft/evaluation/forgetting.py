@@ -17,9 +17,10 @@ from moe_ft.overlay.model import overlay_model_of
 DEFAULT_TOKENS = 8192
 _RESAMPLES = 1000
 _FLOOR_TOKENS = 96
+Figures = dict[str, float | list[float] | None]  # NAME_interval is a pair
 
 
-def _ratios(totals: Mapping[str, np.ndarray], weights: np.ndarray) -> dict[str, Any]:
+def ratios(totals: Mapping[str, np.ndarray], weights: np.ndarray) -> dict[str, Any]:
     """Each total over the weights, with a 95% interval from resampling whole examples."""
     draws = np.random.default_rng(0).integers(len(weights), size=(_RESAMPLES, len(weights)))
     figures: dict[str, Any] = {}
@@ -33,7 +34,7 @@ def _ratios(totals: Mapping[str, np.ndarray], weights: np.ndarray) -> dict[str, 
 
 def _losses(comparison: Comparison) -> dict[str, Any]:
     before, after = comparison.per_example("nll_before"), comparison.per_example("nll_after")
-    figures = _ratios({"nll_before": before, "nll_after": after, "nll_change": after - before}, comparison.counts)
+    figures = ratios({"nll_before": before, "nll_after": after, "nll_change": after - before}, comparison.counts)
     return figures | {"tokens": int(comparison.counts.sum()), "examples": len(comparison.counts)}
 
 
@@ -46,12 +47,12 @@ def learning_figures(comparison: Comparison) -> dict[str, Any]:
         f"exact_match_{stage}": (comparison.per_example(f"right_{stage}") == comparison.counts)[answers].astype(float)
         for stage in ("before", "after")
     }
-    return _losses(comparison) | _ratios(exact, np.ones(answers.sum()))
+    return _losses(comparison) | ratios(exact, np.ones(answers.sum()))
 
 
 def forgetting_figures(comparison: Comparison, base: Runner) -> dict[str, Any]:
     names = {"kl": "kl", "top1_agreement": "agrees", "routing_overlap": "overlap"}
-    figures = _ratios({name: comparison.per_example(source) for name, source in names.items()}, comparison.counts)
+    figures = ratios({name: comparison.per_example(source) for name, source in names.items()}, comparison.counts)
     # Whole openings: text cut off from its start is far more sensitive to rounding than what was measured.
     openings = (example.opening(_FLOOR_TOKENS) for example in comparison.examples)
     probe = take_tokens(openings, _FLOOR_TOKENS, labelled_only=True)

@@ -1,6 +1,6 @@
 """Everything that a report says about a base and a tuned model."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -14,8 +14,10 @@ from moe_ft.evaluation.answers import decode, generate_answers, habits, split_ex
 from moe_ft.evaluation.comparison import Comparison, compare
 from moe_ft.evaluation.difficulty import difficulty_buckets
 from moe_ft.evaluation.forgetting import forgetting_figures, learning_figures, measured_part
+from moe_ft.evaluation.preferences import preference_figures
 from moe_ft.evaluation.tasks import Tasks
 from moe_ft.example import Example
+from moe_ft.progress import DECODING_WORK
 from moe_ft.routing.usage import shares
 
 NEW_DOMAIN = "new domain"
@@ -39,16 +41,33 @@ class Harness:
     tasks: Tasks | None = None
     source_names: list[str] = field(default_factory=list)  # of `new.sources`, if there are several
 
+    @property
+    def preferred(self) -> Examples | None:
+        return self.new and self.new.preferred()
+
+    @property
+    def expected_work(self) -> float:
+        """For `progress.phases`. Both models run everything."""
+        measured = [example for examples in self.original.values() for example in measured_part(examples, self.tokens)]
+        tokens = sum(map(len, measured)) + (int(self.new.lengths.sum()) if self.new else 0)
+        return 2 * (tokens + 2 * self.sample_answers * _SAMPLE_ANSWER_TOKENS["cpu"] * DECODING_WORK)
+
     def run(self, base: Runner, tuned: Runner) -> dict[str, Any]:
         report: dict[str, Any] = {"new": None, "original": {}}
         comparisons = {}
         if self.new:
-            comparisons[NEW_DOMAIN] = compare(base, tuned, self.new, "Measuring the new domain")
+            whole = compare(base, tuned, self.new, "Measuring the new domain")
+            if not self.new.desirable.all():
+                report["preference"] = preference_figures(whole, self.new)
+        if self.new and self.preferred:
+            comparisons[NEW_DOMAIN] = replace(
+                whole.part(np.flatnonzero(self.new.desirable).tolist()), routing=whole.routing
+            )
             report["new"] = learning_figures(comparisons[NEW_DOMAIN])
             report["new_by_source"] = {
                 name: learning_figures(comparisons[NEW_DOMAIN].part(places))
                 for number, name in enumerate(self.source_names)
-                if (places := np.flatnonzero(self.new.sources == number).tolist())
+                if (places := np.flatnonzero(self.preferred.sources == number).tolist())
             }
         for name, examples in self.original.items():
             comparisons[name] = compare(base, tuned, measured_part(examples, self.tokens), f"Measuring {name}")
@@ -81,11 +100,11 @@ class Harness:
         return sorted(rows, key=lambda row: row["nll_before"] - row["nll_after"])[:_WORST_EXAMPLES]
 
     def _from_every_source(self, count: int) -> list[Example]:
-        if not self.new:
+        if not self.preferred:
             return []
-        sources = self.new.sources
+        sources = self.preferred.sources
         place_in_source = [int((sources[:place] == source).sum()) for place, source in enumerate(sources)]
-        return list(self.new.select(np.argsort(place_in_source, kind="stable")[:count]))
+        return list(self.preferred.select(np.argsort(place_in_source, kind="stable")[:count]))
 
     def _samples(self, base: Runner, tuned: Runner) -> dict[str, Any]:
         chosen = [(NEW_DOMAIN, example) for example in self._from_every_source(self.sample_answers)]
@@ -111,8 +130,8 @@ class Harness:
 
     def _scores(self, runner: Runner) -> dict[str, float]:
         scores = self.tasks.scores(runner, self.encoder.tokenizer) if self.tasks else {}
-        if self.metrics and self.new:
-            prompts, references = zip(*map(split_example, self.new), strict=True)
+        if self.metrics and self.preferred:
+            prompts, references = zip(*map(split_example, self.preferred), strict=True)
             answers = generate_answers(runner, self.encoder, prompts, 2 * max(map(len, references)))
             texts = [decode(self.encoder, reference, plain=True).strip() for reference in references]
             for metric in self.metrics.values():

@@ -95,18 +95,16 @@ def add_copies(overlay: Overlay, names: Iterable[str]) -> None:
 
 def set_routers(overlay: Overlay, layers: LayerSpec, train: bool) -> None:
     names = [name for layer in choose_layers(overlay.base, layers) for name in overlay.router_names(layer)]
+    config = overlay.config
+    config.frozen = [name for name in config.frozen if name not in names]
     if train:
-        add_copies(overlay, names)
-        for copy in (overlay.get("copy", name) for name in names):
-            if copy is not None:
-                copy.requires_grad_(True)
-        return
-    for name in set(names) & set(overlay.config.copies):
+        return add_copies(overlay, names)
+    for name in [name for name in names if name in config.copies]:
         copy = overlay.get("copy", name)
         if torch.equal(copy, overlay.base_tensor(name).to(copy)):
-            overlay.config.copies.remove(name)
+            config.copies.remove(name)
         else:
-            copy.requires_grad_(False)  # what it has learned stays
+            config.frozen.append(name)
 
 
 def train_layers(overlay: Overlay, layers: LayerSpec, whole_model: bool = False) -> None:

@@ -9,6 +9,7 @@ from moe_ft.routing.fitting import minimise
 
 MARGIN = 2.0  # logits by which a row should miss the top-k on replay, so that it also misses on unseen text
 SILENCE_WEIGHT = 10.0
+ROW_RATE = 0.1  # of their experts' learning rate: a small move of a row reroutes many tokens
 
 
 def silence_penalty(rows: Tensor, replay: RouterInputs, margin: float = MARGIN) -> Tensor:

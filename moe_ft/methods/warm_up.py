@@ -11,7 +11,6 @@ from torch import Tensor
 from moe_ft import ranks
 from moe_ft.anatomy.layers import MoELayer, device_of
 from moe_ft.engine.runner import Runner
-from moe_ft.errors import UserError
 from moe_ft.example import Example, take_tokens
 from moe_ft.methods.router_rows import firing_rate, fit_rows
 from moe_ft.overlay.model import OverlayModel
@@ -19,9 +18,9 @@ from moe_ft.overlay.tensors import DORMANT_BIAS, is_bias
 from moe_ft.progress import say, track
 from moe_ft.routing.capture import CAPTURE_BYTES, RouterInputs, capture_router_inputs, real_tokens
 from moe_ft.routing.usage import per_expert
+from moe_ft.settings import WARM_UP_STEPS
 
-STEPS = ("rows", "imitate", "task")
-SAMPLE_TOKENS = 2048
+Figures = dict[str, dict[str, float]]  # of each step
 DORMANT_BELOW = 0.05  # share of held-out new tokens that a layer's rows must win
 _FIRST_LAYERS_DIVISOR = 6
 _STRICTNESS = (1.0, 0.3, 0.05)  # tried in turn, until some layer is not dormant
@@ -56,10 +55,6 @@ class WarmUp:
         self._usage = {layer.index: torch.zeros(layer.width, device=self.device) for layer in self.overlay.layers}
         self._inputs = self._observe()
 
-    def _run_sample(self, title: str) -> None:
-        for _ in self.runner.sweep(self.sample, title):
-            pass
-
     @contextmanager
     def _on_experts(self, layers: Sequence[MoELayer], hook: Callable[..., Any]) -> Iterator[None]:
         with ExitStack() as stack:
@@ -70,12 +65,12 @@ class WarmUp:
     def _observe(self) -> dict[int, RouterInputs]:
         def record(layer: MoELayer, _: Any, args: tuple[Tensor, ...], output: Tensor) -> None:
             self._outputs[layer.index].append(output.to("cpu", copy=True))
-            real = real_tokens(self.overlay.base)[:, None]
+            real = real_tokens()[:, None]
             self._usage[layer.index] += per_expert(args[1], args[2] * real, layer.width)
 
         connect(self.model, self.overlay.layers)
         with capture_router_inputs(self.model, 1) as inputs, self._on_experts(self.overlay.layers, record):
-            self._run_sample("Warm-up: reading the new data")
+            self.runner.run(self.sample, "Warm-up: reading the new data")
         return inputs
 
     def _share(self, layer: MoELayer, place: int, names: list[str]) -> None:
@@ -110,7 +105,7 @@ class WarmUp:
             # first token that breaks its attention sink, and with it the whole text.
             self.active = layers[len(layers) // _FIRST_LAYERS_DIVISOR :]
         for strictness in _STRICTNESS:
-            mine = track(ranks.my_share(layers), "Warm-up: router rows", "layer")
+            mine = track(ranks.my_share(layers), "Warm-up: router rows", "layers")
             rates = ranks.join_shares([self._fit_layer(layer, strictness) for layer in mine])
             if any(rates):
                 break
@@ -153,20 +148,20 @@ class WarmUp:
         def record(layer: MoELayer, _: Any, args: tuple[Tensor, ...], old_part: Tensor) -> Tensor:
             hidden, picks, weights = args
             before = self._outputs[layer.index].pop(0).to(old_part.device)
-            is_new = (picks >= layer.num_experts) & real_tokens(self.overlay.base)[:, None]
+            is_new = (picks >= layer.num_experts) & real_tokens()[:, None]
             lesson = hidden, (picks - layer.num_experts).clamp(min=0), weights * is_new, before - old_part
             lessons[layer.index].append(tuple(part[is_new.any(1)].cpu() for part in lesson))
             return before  # so that later layers still see the base model's states
 
         with self.model.hooks.switched("grown"), self._on_experts(self.overlay.layers, record):
-            self._run_sample("Warm-up: reading the displaced experts")
+            self.runner.run(self.sample, "Warm-up: reading the displaced experts")
         mine = {}
         for place, layer in enumerate(self.active):
             parts = ranks.join_shares(lessons.pop(layer.index))
             if place % ranks.world_size() == ranks.rank():
                 mine[layer] = [torch.cat(column).to(self.device) for column in zip(*parts, strict=True)]
         errors = ranks.join_shares(
-            [self._imitate_layer(layer, *mine[layer]) for layer in track(list(mine), "Warm-up: imitation", "layer")]
+            [self._imitate_layer(layer, *mine[layer]) for layer in track(list(mine), "Warm-up: imitation", "layers")]
         )
         for place, layer in enumerate(self.active):
             self._share(layer, place, layer.expert_names)
@@ -216,7 +211,7 @@ class WarmUp:
             stack.enter_context(self.runner.evaluating())
             for layer in self.active if not self.replay else ():
                 stack.enter_context(layer.experts.register_forward_pre_hook(partial(_force_new_experts, layer)))
-            for step in track(range(min(_TASK_STEPS, len(self.sample))), "Warm-up: task loss", "step"):
+            for step in track(range(min(_TASK_STEPS, len(self.sample))), "Warm-up: task loss", "steps"):
                 examples = [self.examples[place] for place in range(step, len(self.sample), _TASK_STEPS)]
                 labels = sum(example.label_count for example in examples)
                 total = torch.zeros((), device=self.device)
@@ -232,11 +227,11 @@ class WarmUp:
                 losses.append(float(ranks.summed(total)))
         return {"loss_first": losses[0], "loss_last": losses[-1]}
 
-    def run(self, steps: Sequence[str]) -> dict[str, dict[str, float]]:
+    def run(self, steps: Sequence[str]) -> Figures:
         figures = {}
         if "rows" not in steps:
             self.clone_rows()
-        for step in STEPS:
+        for step in WARM_UP_STEPS:
             if step in steps:
                 figures[step] = getattr(self, step)()
             if figures.get(step):
@@ -249,13 +244,6 @@ class WarmUp:
             )
         self.overlay.config.warmed_up = True
         return figures
-
-
-def parse_steps(spec: str) -> list[str]:
-    steps = [] if spec == "none" else spec.split("+")
-    if not set(steps) <= set(STEPS):
-        raise UserError(f"--warm_up is none, or some of {', '.join(STEPS)} joined by +; not {spec}.")
-    return steps
 
 
 def _force_new_experts(layer: MoELayer, _: Any, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:

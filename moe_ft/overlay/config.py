@@ -26,6 +26,7 @@ class OverlayConfig:
     lora_experts: dict[int, list[int]] = field(default_factory=dict)  # layer -> experts
     selected_experts: dict[int, list[int]] = field(default_factory=dict)
     copies: list[str] = field(default_factory=list)  # tensors outside the experts that are replaced whole
+    frozen: list[str] = field(default_factory=list)  # copies that keep what they learned, and train no further
     new_experts: int = 0
     plugin_layers: list[int] = field(default_factory=list)  # elsewhere, new experts are empty and dormant
     warmed_up: bool = False

@@ -1,5 +1,6 @@
 """Folds an overlay into base tensors, one at a time."""
 
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -7,6 +8,7 @@ from accelerate import init_empty_weights
 from torch import Tensor
 from transformers import AutoModelForCausalLM
 
+from moe_ft import compat
 from moe_ft.anatomy.growth import stock_config
 from moe_ft.anatomy.layers import device_of, dtype_of
 from moe_ft.overlay.tensors import Overlay
@@ -52,22 +54,26 @@ def unfilled_model(config: Any, dtype: torch.dtype, **options: Any) -> Any:
         return AutoModelForCausalLM.from_config(config, dtype=dtype, **options)
 
 
+def folded_state(overlay: Overlay, names: Iterable[str]) -> Iterator[tuple[str, Tensor]]:
+    """The merged model's tensors of these names, one at a time. Unchanged ones are the base's own."""
+    changed, base = changed_names(overlay), overlay.base
+    expert_names = {name for layer in overlay.layers for name in layer.expert_names}
+    for name in names:
+        source = base.all_tied_weights_keys.get(name, name)
+        tensor = overlay.base_tensor(source)
+        if name in expert_names:
+            tensor = tensor.to(dtype_of(base))
+        yield name, fold(overlay, source, tensor) if source in changed else tensor
+
+
 def merged_model(overlay: Overlay) -> Any:
     """A stock model with the overlay folded in. It shares unchanged tensors with the base, which stays as it is."""
     base = overlay.base
     config = overlay.growth.config(base.config) if overlay.growth else stock_config(base.config)
     merged = unfilled_model(config, dtype_of(base))
-    changed = changed_names(overlay)
-    expert_names = {name for layer in overlay.layers for name in layer.expert_names}
-    state = {}
-    for name in merged.state_dict():
-        tensor = overlay.base_tensor(name)
-        tensor = tensor.to(dtype_of(base)) if name in expert_names else tensor
-        state[name] = fold(overlay, name, tensor) if name in changed else tensor
-    for tied, source in base.all_tied_weights_keys.items():
-        state[tied] = state[source]
+    state = dict(folded_state(overlay, merged.state_dict()))
     merged.load_state_dict(state, assign=True)
     merged.tie_weights()
     merged.generation_config = base.generation_config
-    merged._weight_conversions = getattr(base, "_weight_conversions", None)  # keeps the base's tensor names on disk
+    compat.set_weight_conversions(merged, compat.weight_conversions(base, None))
     return merged.to(device_of(base)).eval()

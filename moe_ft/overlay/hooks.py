@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from moe_ft.anatomy.layers import MoELayer, decoder_layers, device_of, owner_of
-from moe_ft.engine.experts import run_experts, use_fast_experts
+from moe_ft import compat
+from moe_ft.anatomy.layers import LayerForward, MoELayer, decoder_layers, device_of, owner_of
+from moe_ft.engine.experts import Adaptation, adapted, run_experts, use_fast_experts
 from moe_ft.overlay.tensors import Overlay
 
 # `grown` is the base model with routers that also score the plug-in experts, which warm-up needs.
@@ -40,8 +41,7 @@ class OverlayHooks:
         self._checkpoints: dict[Any, Any] = {}
         use_fast_experts(self.base)
         for layer in overlay.layers:
-            layer.low_rank = partial(self._expert_low_rank, layer)
-            layer.experts.forward = partial(self._experts, layer, layer.experts.forward)
+            layer.experts.forward = LayerForward(layer, partial(self._experts, layer, layer.experts.forward))
         self.refresh()
 
     @contextmanager
@@ -97,13 +97,13 @@ class OverlayHooks:
         if not (getattr(scope, "gradient_checkpointing", False) and scope.training and torch.is_grad_enabled()):
             return self._shadow(names)
         # Checkpointing repeats a layer's forward without its hooks, so the shadows go inside what it repeats.
-        checkpoint = self._checkpoints[scope] = scope._gradient_checkpointing_func
-        scope._gradient_checkpointing_func = lambda forward, *args: checkpoint(self._shadowed(names)(forward), *args)
+        checkpoint = self._checkpoints[scope] = compat.checkpoint_function(scope)
+        compat.set_checkpoint_function(scope, lambda forward, *args: checkpoint(self._shadowed(names)(forward), *args))
 
     def _leave(self, names: dict[str, str], scope: Any, *_: Any) -> None:
         self._restore(names)
         if scope in self._checkpoints:
-            scope._gradient_checkpointing_func = self._checkpoints.pop(scope)
+            compat.set_checkpoint_function(scope, self._checkpoints.pop(scope))
 
     @contextmanager
     def _shadowed(self, names: dict[str, str]) -> Iterator[None]:
@@ -161,8 +161,8 @@ class OverlayHooks:
 
     def _expert_low_rank(self, layer: MoELayer) -> tuple[Tensor, ...] | None:
         config = self.overlay.config
-        adapted = config.lora_experts.get(layer.index)
-        if self.mode != "on" or not adapted:
+        experts = config.lora_experts.get(layer.index)
+        if self.mode != "on" or not experts:
             return None
         factors: list[Tensor] = []
         for name in layer.expert_names[:2]:
@@ -171,15 +171,20 @@ class OverlayHooks:
             if padding := -config.lora_rank % _RANK_STEP:
                 a, b = F.pad(a, (0, 0, 0, padding)), F.pad(b, (0, padding))
             factors += [a, b]
-        if len(adapted) < layer.num_experts:
-            ids = self._index(adapted, factors[0].device)
+        if len(experts) < layer.num_experts:
+            ids = self._index(experts, factors[0].device)
             factors = [f.new_zeros(layer.num_experts, *f.shape[1:]).index_copy(0, ids, f) for f in factors]
         return tuple(factors)
 
     def _experts(
-        self, layer: MoELayer, base_experts: Callable[..., Tensor], hidden: Tensor, index: Tensor, weights: Tensor
+        self, layer: MoELayer, stock_forward: Callable[..., Tensor], hidden: Tensor, index: Tensor, weights: Tensor
     ) -> Tensor:
         """Give each slot to its bank. Overlay banks run here, outside any expert-parallel dispatch."""
+
+        def base_experts(*routed: Tensor) -> Tensor:
+            with adapted(Adaptation(self._expert_low_rank(layer), layer.columns)):
+                return stock_forward(*routed)
+
         config = self.overlay.config
         selected = config.selected_experts.get(layer.index, []) if self.mode == "on" else []
         grown = config.new_experts > 0 and self.mode != "off"
@@ -208,4 +213,5 @@ class OverlayHooks:
             if piece == "selected"
             else range(layer.num_experts, layer.width)
         )
-        return run_experts(layer, tensors, hidden, index, weights, members=members)
+        columns = members if layer.columns is None else layer.columns[self._index(list(members), layer.columns.device)]
+        return run_experts(layer.experts, tensors, hidden, index, weights, members=columns)

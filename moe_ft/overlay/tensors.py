@@ -1,7 +1,8 @@
 """The overlay's tensors: everything that trains, in float32, apart from the frozen base."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from moe_ft import ranks
+from moe_ft import compat, ranks
 from moe_ft.anatomy.growth import Growth, plan_growth
 from moe_ft.anatomy.layers import MoELayer, device_of, find_layers, owner_of
 from moe_ft.errors import UserError
@@ -71,6 +72,45 @@ class Overlay(nn.Module):
                 )
                 earlier[key] = nn.Parameter(self._placed(piece, name, value.contiguous()), requires_grad=trains)
             self._parameters[key] = earlier[key]
+            if piece == "copy":
+                earlier[key].requires_grad_(trains)
+
+    def of_piece(self, wanted: str) -> dict[str, Tensor]:
+        return {name: tensor for piece, name, tensor in self.items() if piece == wanted}
+
+    @torch.no_grad()
+    def has_learned(self, *pieces: str) -> bool:
+        """Whether a tensor of these pieces has left its starting value."""
+        for piece, name, _, start, _ in self._layout():
+            if piece in pieces:
+                tensor = ranks.whole(self.get(piece, name))
+                if not torch.equal(tensor, start().to(tensor)):
+                    return True
+        return False
+
+    @torch.no_grad()
+    def restart(self, wanted: str) -> None:
+        for piece, name, _, start, _ in self._layout():
+            if piece == wanted:
+                ranks.assign(self.get(piece, name), start())
+
+    @torch.no_grad()
+    def draw_low_rank(self, seed: int) -> None:
+        """While every B is zero, A has no effect. Drawn here, it depends on the run's seed and on nothing else."""
+        if not self.has_learned("lora_b"):
+            generator = torch.Generator().manual_seed(seed)
+            for a in self.of_piece("lora_a").values():
+                a.copy_(_random_rows(a.shape, generator))
+
+    @contextmanager
+    def replaced_by(self, tensors: Mapping[str, Tensor]) -> Iterator[None]:
+        """Compute with other values, keyed as in `state_dict`. The tensors that train are not touched."""
+        own = dict(self._parameters)
+        self._parameters.update(tensors)  # type: ignore[arg-type]
+        try:
+            yield
+        finally:
+            self._parameters.update(own)
 
     def _placed(self, piece: str, name: str, value: Tensor) -> Tensor:
         """Shard what would otherwise put a whole copy of a sharded model on every rank."""
@@ -80,7 +120,7 @@ class Overlay(nn.Module):
             return value
         from torch.distributed.tensor import Shard, distribute_tensor
 
-        return distribute_tensor(value, self.base._device_mesh["fsdp"], [Shard(0)], src_data_rank=None)
+        return distribute_tensor(value, compat.device_mesh(self.base)["fsdp"], [Shard(0)], src_data_rank=None)
 
     def router_names(self, layer: MoELayer) -> list[str]:
         """The router's trainable tensors. A selection bias gets no gradient, so it is not among them."""
@@ -98,11 +138,11 @@ class Overlay(nn.Module):
     def _layout(self) -> Iterator[tuple[str, str, tuple[int, ...], Callable[[], Tensor], bool]]:
         """Piece, base name, shape, starting value, and whether it trains."""
         config = self.config
-        biases = {layer.selection_bias_name for layer in self.layers}
+        frozen = {*config.frozen, *(layer.selection_bias_name for layer in self.layers)}
         for name in config.lora_linears:
             yield from self._low_rank(name, (), *self._shape(name))
         for name in config.copies:
-            yield "copy", name, self._shape(name), partial(self.base_tensor, name), name not in biases
+            yield "copy", name, self._shape(name), partial(self.base_tensor, name), name not in frozen
         for layer in self.layers:
             if adapted := config.lora_experts.get(layer.index):
                 for name in layer.expert_names[:2]:
@@ -119,7 +159,7 @@ class Overlay(nn.Module):
 
     def _low_rank(self, name: str, experts: tuple[int, ...], outputs: int, inputs: int) -> Iterator[Any]:
         a_shape, b_shape = (*experts, self.config.lora_rank, inputs), (*experts, outputs, self.config.lora_rank)
-        yield "lora_a", name, a_shape, lambda: (2 * torch.rand(a_shape) - 1) / math.sqrt(inputs), True
+        yield "lora_a", name, a_shape, partial(_random_rows, a_shape), True
         yield "lora_b", name, b_shape, partial(torch.zeros, b_shape), True
 
     def _experts_of(self, name: str, experts: list[int]) -> Tensor:
@@ -173,6 +213,10 @@ class Overlay(nn.Module):
                     ranks.assign(tensor, saved.get_tensor(key))
         except (FileNotFoundError, SafetensorError) as error:
             raise UserError(f"Cannot read {path}; overlays load from safetensors only. {error}") from error
+
+
+def _random_rows(shape: Sequence[int], generator: torch.Generator | None = None) -> Tensor:
+    return (2 * torch.rand(*shape, generator=generator) - 1) / math.sqrt(shape[-1])
 
 
 def is_bias(name: str) -> bool:

@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from moe_ft import compat
 from moe_ft.anatomy.growth import weightless_model
 from moe_ft.errors import UserError
 from moe_ft.files import PathLike, atomic, require_unused
@@ -63,8 +64,6 @@ def _write_merged(overlay: Overlay, checkpoint: Checkpoint, folder: Path, dtype:
             edits[tied] = partial(merged, source)
     growth = overlay.growth
     config = edited_config(checkpoint, dict.fromkeys(growth.count_keys, growth.new_count) if growth else {})
-    target = None
-    if growth:
-        target = weightless_model(growth.config(checkpoint.config))
-        target._weight_conversions = checkpoint.model._weight_conversions
+    target = weightless_model(growth.config(checkpoint.config)) if growth else checkpoint.model
+    compat.set_weight_conversions(target, checkpoint.conversions)
     write_checkpoint(checkpoint, folder, edits, config, target, dtype=dtype)

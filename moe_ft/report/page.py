@@ -53,6 +53,7 @@ def write_report(report: dict[str, Any], folder: PathLike) -> None:
     )
     write_text(Path(folder, "report.html"), page)
     tables.print_rows(tables.inspection_rows(inspection) if inspection else tables.figure_rows(report))
+    tables.print_rows(tables.preference_rows(report))
     if report.get("new_by_source"):
         tables.print_rows(tables.source_rows(report))
     tables.print_rows(tables.score_rows(report))

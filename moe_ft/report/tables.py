@@ -55,6 +55,21 @@ def source_rows(report: dict[str, Any]) -> Rows:
     return [["Source", *counts.values(), *(title for title, _ in shown.values())], *rows] if rows else []
 
 
+def preference_rows(report: dict[str, Any], intervals: bool = False) -> Rows:
+    figures = report.get("preference")
+    if not figures:
+        return []
+    columns = {
+        "accuracy": ("Preference accuracy", ".1%"),
+        "margin": ("Margin", ".3f"),
+        "likelier_before": ("Chosen likelier before", ".1%"),
+        "likelier_after": ("Chosen likelier after", ".1%"),
+    }
+    shown = {key: column for key, column in columns.items() if key in figures}
+    cells = [_cell(figures, key, style, intervals) for key, (_, style) in shown.items()]
+    return [["Held-out rows", *(title for title, _ in shown.values())], [str(figures["count"]), *cells]]
+
+
 def score_rows(report: dict[str, Any]) -> Rows:
     rows = [
         [name, f"{score['before']:.4g}", f"{score['after']:.4g}"] for name, score in report.get("scores", {}).items()

@@ -25,7 +25,13 @@ def verdict(report: dict[str, Any]) -> list[str]:
     new, training = report.get("new"), report.get("training", {})
     sentences = []
     learned = bool(new and new["nll_change_interval"][1] < 0)
-    if new:
+    if preference := report.get("preference"):
+        learned = preference["accuracy_interval"][0] > 0.5
+        outcome = "learned" if learned else "did not measurably learn"
+        sentences.append(
+            f"The model {outcome} the preference: its accuracy on held-out rows is {preference['accuracy']:.0%}."
+        )
+    elif new:
         change = f"loss went from {new['nll_before']:.3g} to {new['nll_after']:.3g}"
         if new.get("exact_match_after") or new.get("exact_match_before"):
             change += f", and exact match from {new['exact_match_before']:.0%} to {new['exact_match_after']:.0%}"

@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from moe_ft import compat
 from moe_ft.anatomy.growth import weightless_model
 from moe_ft.data.encoder import Encoder
 from moe_ft.errors import UserError
@@ -63,7 +64,7 @@ class Job:
             write_json(Path(folder, "config.json"), config)
             target = weightless_model(read_config(folder))
         if config["model_type"] == self.family:
-            target._weight_conversions = self.source.model._weight_conversions
+            compat.set_weight_conversions(target, self.source.conversions)
         return target
 
     def changed_shapes(self, target: Any) -> list[str]:

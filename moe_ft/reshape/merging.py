@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from moe_ft import compat
 from moe_ft.errors import UserError
 from moe_ft.files import PathLike
 from moe_ft.progress import track
@@ -53,7 +54,7 @@ def prune(
     plan = _shrinking(job, experts)
     if random_seed is None:
         scores = [
-            _contributions(seen) for seen in track(observe(job.model, job.fitting_data()), "Scoring experts", "layer")
+            _contributions(seen) for seen in track(observe(job.model, job.fitting_data()), "Scoring experts", "layers")
         ]
     else:
         scores = list(
@@ -75,7 +76,7 @@ def merge(
     job = Job(model, to, data, tokens)
     plan = _shrinking(job, experts)
     observed = observe(job.model, job.fitting_data())
-    families = [_families(seen, plan) for seen in track(observed, "Comparing experts", "layer")]
+    families = [_families(seen, plan) for seen in track(observed, "Comparing experts", "layers")]
     edits = plan.edits(
         {seen.layer.index: [family[0] for family in own] for seen, own in zip(observed, families, strict=True)}
     )
@@ -158,9 +159,7 @@ def _refit_output(
     module, names = seen.layer.experts, seen.layer.expert_names
     up, down = (start[name].T if module.is_transposed else start[name] for name in names[:2])
     up_bias, down_bias = [start[name] for name in names[2:]] or (None, None)
-    inner = (module._apply_gate if module.has_gate else module.act_fn)(
-        F.linear(seen.hidden[tokens].float(), up, up_bias)
-    )
+    inner = compat.expert_activation(module)(F.linear(seen.hidden[tokens].float(), up, up_bias))
     missing = wanted - gate * F.linear(inner, down, down_bias)
     change = least_squares(inner * gate, missing, _RIDGE)
     error = float((missing - (inner * gate) @ change.T).square().sum())

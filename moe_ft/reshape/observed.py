@@ -37,7 +37,9 @@ class Observed:
         tensors = [getattr(layer.experts, name) for name in layer.expert_tensors]
         hidden = self.hidden[tokens].to(tensors[0].device, torch.float32)
         picks = torch.full((len(hidden), 1), expert, device=hidden.device)
-        return run_experts(layer, tensors, hidden, picks, picks.float() * 0 + 1, members=range(layer.num_experts)).cpu()
+        return run_experts(
+            layer.experts, tensors, hidden, picks, picks.float() * 0 + 1, members=range(layer.num_experts)
+        ).cpu()
 
 
 def observe(model: Any, examples: Sequence[Example]) -> list[Observed]:

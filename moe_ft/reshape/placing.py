@@ -34,7 +34,7 @@ def place(
         )
     orders = {
         seen.layer.index: _order(seen, devices, plan.groups)
-        for seen in track(observe(job.model, job.fitting_data()), "Placing", "layer")
+        for seen in track(observe(job.model, job.fitting_data()), "Placing", "layers")
     }
     held_out = observe(job.model, job.held_out)
     before = _traffic(held_out, dict.fromkeys(orders, range(plan.count)), devices)

@@ -83,7 +83,7 @@ def _divide_busiest(job: Job, count: int) -> dict[str, Any]:
         raise UserError(f"--overloaded must be from 1 to {old_count}, not {count}.")
     plan = Renumbering(job, old_count + count)
     chosen, rows = {}, {}
-    for seen in track(observe(job.model, job.fitting_data()), "Fitting router rows", "layer"):
+    for seen in track(observe(job.model, job.fitting_data()), "Fitting router rows", "layers"):
         layer, load = seen.layer, (seen.gates() != 0).sum(0)
         busiest = torch.cat(
             [group[load[group].topk(count // plan.groups).indices] for group in plan.by_group()]

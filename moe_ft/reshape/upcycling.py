@@ -154,7 +154,7 @@ def _group_rows(job: Job, indices: list[int]) -> dict[int, Tensor]:
     capacity = CAPTURE_BYTES // (2 * job.settings.hidden_size * len(indices) * len(job.domains))
 
     def record(store: Reservoir, _: Any, args: tuple[Tensor, ...]) -> None:
-        store.add(args[0].flatten(0, 1)[real_tokens(job.model)].bfloat16())
+        store.add(args[0].flatten(0, 1)[real_tokens()].bfloat16())
 
     for examples in job.domains:
         stores = {index: Reservoir(capacity, sum(map(len, examples))) for index in indices}

@@ -20,7 +20,7 @@ from moe_ft.errors import UserError, first_line
 from moe_ft.example import Example, repeats_itself
 from moe_ft.files import json_or_none, write_json
 from moe_ft.first_rank import on_first_rank
-from moe_ft.progress import say, track
+from moe_ft.progress import DECODING_WORK, count_work, say, track
 
 # Many short samples cover more ground than a few long ones, and answers are lost at their start.
 SAMPLE_TOKENS = 80
@@ -148,12 +148,13 @@ def _write(teacher: Runner, encoder: Encoder, plan: _Plan, title: str, split_row
         if plan.prefix:
             cache = model(input_ids=torch.tensor([plan.prefix], device=device), use_cache=True, logits_to_keep=1).cache
             cache.reorder_cache(torch.zeros(len(rows), dtype=torch.long, device=device))
-        for draw in track(draws, title, "token"):
+        for draw in track(draws, title, "tokens"):
             step = [[row.advance(token, turn_ends, stops)] for row, token in zip(rows, sampled, strict=True)]
             if not split_rows and all(row.done for row in rows):
                 break
             output = model(input_ids=torch.tensor(step, device=device), cache=cache, use_cache=True)
             cache = output.cache
+            count_work(len(rows) * DECODING_WORK)
             top = output.logits[:, -1, : len(encoder.tokenizer)].float().topk(_TOP_K)
             cumulative = (top.values / _TEMPERATURE).softmax(-1).cumsum(-1).cpu()
             choice = (cumulative < torch.from_numpy(draw)).sum(-1, keepdim=True).clamp(max=_TOP_K - 1)

@@ -8,7 +8,7 @@ from scipy import sparse
 from moe_ft.example import Example
 
 _OVERLAP = 13  # tokens in a row, the usual test for benchmark contamination
-_MIN_SIMILARITY = 0.15
+_MIN_SIMILARITY, _DUPLICATE_SIMILARITY = 0.15, 0.999
 
 
 def _runs(example: Example) -> Iterator[bytes]:
@@ -42,7 +42,8 @@ def unlike(replay: Sequence[Example], new: Sequence[Example]) -> list[Example]:
         request = int(np.median([len(ids) for ids in theirs])) if chat else None
         vectors = _tf_idf([*theirs, *(replay[place].ids[:request] for place in places)])
         similarity = (vectors @ vectors[: len(theirs)].T).toarray()
-        similarity[similarity > 0.999] *= np.nonzero(similarity > 0.999)[0] >= len(theirs)  # self and duplicates
+        among_themselves = similarity[: len(theirs)]
+        among_themselves[among_themselves > _DUPLICATE_SIMILARITY] = 0  # an example is no neighbour of itself
         nearest = similarity.max(1)
         limit = max(float(np.quantile(nearest[: len(theirs)], 0.1)), _MIN_SIMILARITY)
         dropped.update(place for place, value in zip(places, nearest[len(theirs) :], strict=True) if value >= limit)

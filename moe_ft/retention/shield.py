@@ -4,18 +4,17 @@ An update B A changes a layer's output by B A x. If A x is small on replay, that
 whatever B learns, and this costs no pass through the model during training.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
-from moe_ft.anatomy.layers import owner_of
-from moe_ft.overlay.tensors import Overlay
+from moe_ft.engine.state import running_batch
+from moe_ft.retention.lora_pairs import LoraPair
 from moe_ft.routing.capture import CAPTURE_BYTES, Reservoir
 
 MAX_AXES = 512
@@ -42,13 +41,14 @@ class Damper:
     def __call__(self, a: Tensor) -> Tensor:
         """Scale each axis by about the inverse root of its variance, relative to the weakest one kept."""
         gains = (2 * self.variances[0] / (self.variances + self.variances[0])).sqrt()
-        return a - ((a @ self.axes) * (1 - gains)) @ self.axes.T
+        removed = ((a.to(self.axes) @ self.axes) * (1 - gains)) @ self.axes.T
+        return a - removed.to(a)
 
-    def aimed(self, a: Tensor, new: Tensor) -> Tensor:
+    def aimed(self, a: Tensor, new: Tensor, rank: int) -> Tensor:
         """Random rows `a`, turned into the directions where `new` inputs are largest relative to replay."""
         new = new.to(a)
         even = self(F.normalize(new, dim=1))  # so that no single token decides a direction
-        axes = torch.linalg.eigh(even.T @ even).eigenvectors[:, -max(_AIMED_AXES, 2 * a.shape[-2]) :]
+        axes = torch.linalg.eigh(even.T @ even).eigenvectors[:, -max(_AIMED_AXES, 2 * rank) :]
         directions, mix = self(axes.T), a @ axes
         codes = new @ directions.T
         sizes = ((mix @ (codes.T @ codes / len(new))) * mix).sum(-1, keepdim=True).sqrt()
@@ -57,26 +57,25 @@ class Damper:
 
 @contextmanager
 def capture_lora_inputs(
-    overlay: Overlay, expected_tokens: int, common_weight: float = _COMMON_TOKEN_WEIGHT
+    pairs: Sequence[LoraPair], expected_tokens: int, common_weight: float = _COMMON_TOKEN_WEIGHT
 ) -> Iterator[dict[tuple[str, ...], Tensor]]:
     """Run the base model inside this block; the yielded dictionary is filled when it ends.
 
     Its keys are the names of weights that read one tensor, such as query, key and value.
     """
-    sites = {name: owner_of(overlay.base, name)[0] for name in overlay.config.lora_linears}
-    adapted = [layer for layer in overlay.layers if layer.index in overlay.config.lora_experts]
-    sites |= {layer.expert_names[0]: layer.experts for layer in adapted}
-    widths = sum(overlay.get("lora_a", name).shape[-1] for name in sites)
+    sites = {pair.name: pair.reader for pair in pairs if pair.reader}
+    widths = sum(pair.a.shape[-1] for pair in pairs if pair.reader)
     stores: dict[str, Reservoir] = {}
     sources: dict[str, str] = {}
-    previous: list[Any] = [None, None]
+    previous_input, previous_source = None, ""
 
-    def record(name: str, _: Any, args: tuple[Tensor, ...]) -> None:
-        source = sources.setdefault(name, previous[1] if args[0] is previous[0] else name)
-        previous[:] = args[0], source
+    def record(name: str, _: nn.Module, args: tuple[Tensor, ...]) -> None:
+        nonlocal previous_input, previous_source
+        source = sources.setdefault(name, previous_source if args[0] is previous_input else name)
+        previous_input, previous_source = args[0], source
         if source != name:
             return
-        rows, batch = args[0].flatten(0, -2), overlay.base.moe_ft_current_batch
+        rows, batch = args[0].flatten(0, -2), running_batch()
         store = stores.setdefault(name, Reservoir(CAPTURE_BYTES // (2 * widths), expected_tokens))
         if len(rows) != len(batch.uses):  # a map that does not read token by token
             return store.add(rows.bfloat16())

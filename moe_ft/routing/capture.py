@@ -11,6 +11,7 @@ from torch import Tensor
 
 from moe_ft import ranks
 from moe_ft.anatomy.layers import MoELayer
+from moe_ft.engine.state import running_batch
 from moe_ft.overlay.model import OverlayModel
 from moe_ft.overlay.tensors import DORMANT_BIAS
 from moe_ft.routing.tap import LogitTap, tap_router
@@ -20,9 +21,9 @@ _BISECTIONS = 11
 _SEARCH_MARGIN = 8.0
 
 
-def real_tokens(model: Any) -> Tensor:
+def real_tokens() -> Tensor:
     """Which nodes of the running batch are not padding."""
-    return model.moe_ft_current_batch.uses > 0
+    return running_batch().uses > 0
 
 
 class Reservoir:
@@ -95,10 +96,9 @@ def capture_router_inputs(model: OverlayModel, expected_tokens: int) -> Iterator
         logit_bias = layer.router_weight_name.removesuffix("weight") + "bias"
         offset = model.overlay.get("plugin", logit_bias)
         offset = 0.0 if offset is None else offset.mean()
-        base = model.overlay.base
-        values = features.bfloat16(), entry - offset, old.amax(1) - offset, base.moe_ft_current_batch.positions == 0
+        values = features.bfloat16(), entry - offset, old.amax(1) - offset, running_batch().positions == 0
         for store, value in zip(stores[layer.index], values, strict=True):
-            store.add(value[real_tokens(base)])
+            store.add(value[real_tokens()])
 
     captured: dict[int, RouterInputs] = {}
     with plugins_held_out(model, layers), ExitStack() as stack:

@@ -43,8 +43,8 @@ def make_editable(model: Any, layers: LayerSpec) -> None:
     """Give an overlay its own copies of the selection biases."""
     names = selection_biases(model, layers)
     wrapped = overlay_model_of(model)
-    if wrapped:
-        wrapped.overlay.config.copies += [name for name in names if name not in wrapped.overlay.config.copies]
+    if wrapped and (missing := [name for name in names if name not in wrapped.overlay.config.copies]):
+        wrapped.overlay.config.copies += missing
         wrapped.rebuild()
 
 

@@ -16,6 +16,7 @@ from moe_ft.errors import UserError
 from moe_ft.example import Example
 
 DEAD_BELOW = 0.01
+PROFILE_TOKENS = 8192
 
 
 class Routed(NamedTuple):

@@ -12,10 +12,16 @@ from huggingface_hub.errors import HFValidationError
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers import AutoConfig
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
+from moe_ft import compat
 from moe_ft.anatomy.growth import weightless_model
+from moe_ft.compat import (
+    WeightConverter,
+    WeightRenaming,
+    dot_natural_key,
+    get_model_conversion_mapping,
+    rename_source_key,
+)
 from moe_ft.errors import UserError, first_line
 from moe_ft.files import PathLike, read_json
 from moe_ft.storage.stacks import QuantizedStack, expand_fp8, expand_mxfp4
@@ -64,7 +70,7 @@ class Checkpoint:
     def __init__(self, source: PathLike, revision: str | None = None, trust_remote_code: bool = False) -> None:
         self.source, self.trust_remote_code = str(source), trust_remote_code
         self.config = read_config(source, revision, trust_remote_code)
-        self.revision = getattr(self.config, "_commit_hash", None)
+        self.revision = compat.commit_of(self.config)
         self.quantization = take_quantization(self.config)
         self.model = causal_skeleton(self.config, trust_remote_code=trust_remote_code)
         self.folder = Path(source)
@@ -111,7 +117,8 @@ class Checkpoint:
                 group = Group([name.replace(targets[0], target) for target in targets], converter)
                 self.groups |= dict.fromkeys(group.names, group)
             self.groups[name].keys.append((key, pattern))
-        self.model._weight_conversions = [entry for entry in transforms if entry.was_used()]
+        self.conversions = [entry for entry in transforms if entry.was_used()]
+        compat.set_weight_conversions(self.model, self.conversions)
         tied = self.model.all_tied_weights_keys
         if missing := sorted(set(expected) - set(self.groups) - set(tied)):
             raise UserError(f"{self.source} lacks {len(missing)} of its model's tensors, such as {missing[0]}.")

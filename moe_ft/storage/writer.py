@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 from torch import Tensor
-from transformers.core_model_loading import revert_weight_conversion
 
+from moe_ft.compat import revert_weight_conversion
 from moe_ft.files import read_json, write_json
 from moe_ft.progress import track
 from moe_ft.storage.checkpoint import INDEX_FILE, Checkpoint
@@ -78,7 +78,7 @@ def _disk_tensors(
     source: Checkpoint, edits: Edits, target: Any, dropped: Collection[str]
 ) -> Iterator[tuple[str, Tensor]]:
     groups = list({id(group): group for group in source.groups.values()}.values())
-    for group in track(groups, "Writing", "tensor"):
+    for group in track(groups, "Writing", "tensors"):
         if any(name in dropped for name in group.names):
             continue
         if not any(name in edits for name in group.names):
@@ -89,7 +89,7 @@ def _disk_tensors(
             yield group.keys[0][0], tensors[group.names[0]]
         else:
             yield from revert_weight_conversion(target, tensors).items()
-    for name in track([name for name in edits if name not in source.groups], "Writing", "tensor"):
+    for name in track([name for name in edits if name not in source.groups], "Writing", "tensors"):
         yield from revert_weight_conversion(target, {name: edits[name]()}).items()
     yield from ((key, source.read_key(key)) for key in source.extra_keys)
 

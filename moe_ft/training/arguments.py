@@ -9,11 +9,12 @@ from typing import Any
 
 import torch
 from transformers import TrainingArguments
-from transformers.trainer_pt_utils import AcceleratorConfig
 from transformers.utils import is_torch_bf16_gpu_available
 
+from moe_ft import compat
+from moe_ft.compat import AcceleratorConfig
 from moe_ft.errors import UserError
-from moe_ft.training.settings import (
+from moe_ft.settings import (
     TrainerOptions,
     option,
     require_choices,
@@ -24,13 +25,13 @@ from moe_ft.training.settings import (
 
 _POSITIVE = (
     *("learning_rate", "per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps"),
-    *("dataloader_prefetch_factor", "token_budget", "replay_tokens", "max_forgetting", "forgetting_steps"),
+    *("dataloader_prefetch_factor", "beta", "forgetting_steps"),
     *("stop_at_forgetting", "router_learning_rate", "router_noise_until", "capacity_factor", "dead_expert_window"),
     "save_minutes",
 )
 _NOT_NEGATIVE = (
     *("weight_decay", "adam_epsilon", "max_grad_norm", "neftune_noise_alpha", "logging_steps", "eval_steps"),
-    *("dataloader_num_workers", "anchor_weight", "router_unfreeze_at", "router_freeze_at", "balance_weight"),
+    *("dataloader_num_workers", "router_unfreeze_at", "router_freeze_at", "balance_weight"),
     *("router_z_loss", "top_1_until", "router_noise"),
 )
 _JSON_FLAGS = (
@@ -72,7 +73,7 @@ class MoETrainingArguments(TrainerOptions, TrainingArguments):
             TrainingArguments.__post_init__(self)
         except ValueError as error:
             raise UserError(str(error)) from error
-        self._n_gpu: int = min(self._n_gpu, 1)  # one process drives one device; DataParallel cannot copy hooks
+        compat.use_one_device(self)  # one process drives one device; DataParallel cannot copy hooks
 
     @property
     def default_adam_beta1(self) -> float:
@@ -92,6 +93,7 @@ class MoETrainingArguments(TrainerOptions, TrainingArguments):
         return super().to_dict() | dict.fromkeys(left_open)
 
     def _check_values(self) -> None:
+        self.retention().check()
         require_choices(self)
         require_positive(self, *_POSITIVE)
         require_not_negative(self, *_NOT_NEGATIVE)
@@ -102,8 +104,6 @@ class MoETrainingArguments(TrainerOptions, TrainingArguments):
             raise UserError("--max_steps 0 would train nothing. Give 1 or more, or drop it to train by epochs.")
         if self.max_steps < 0:
             require_positive(self, "num_train_epochs")
-        if self.max_forgetting and (self.replay == "none" or not self.anchor_weight):
-            raise UserError("--max_forgetting steers the anchor, so it needs replay and an --anchor_weight above 0.")
         if {self.activation_checkpointing, self.gradient_checkpointing} == {True, False}:
             raise UserError("--gradient_checkpointing is another name for --activation_checkpointing, and they differ.")
         for name in _JSON_FLAGS:

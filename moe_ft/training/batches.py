@@ -1,17 +1,19 @@
 """Deals rows to ranks so that any number of them sees the same global batches."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data import DataLoader
-from transformers.trainer_pt_utils import get_length_grouped_indices
 
 from moe_ft import ranks
+from moe_ft.compat import get_length_grouped_indices
+from moe_ft.data.encoder import Encoder
 from moe_ft.data.examples import Examples
 from moe_ft.example import Example
+from moe_ft.retention.job import Job
 from moe_ft.training.arguments import MoETrainingArguments
 
 
@@ -29,6 +31,18 @@ def count_steps(row_count: int, args: MoETrainingArguments) -> int:
         return args.max_steps
     steps_per_epoch = math.ceil(batches_per_epoch(row_count, args) / args.gradient_accumulation_steps)
     return math.ceil(args.num_train_epochs * steps_per_epoch)
+
+
+def job_for(
+    examples: Examples,
+    encoder: Encoder,
+    args: MoETrainingArguments,
+    earlier_domains: Sequence[Examples] = (),
+    measured: Sequence[Examples] = (),
+) -> Job:
+    steps, has_answers = count_steps(examples.row_count, args), bool(examples.desirable.any())
+    imitated = examples.preferred() if has_answers else examples
+    return Job(imitated, encoder, steps, examples_per_step(args), args.seed, has_answers, earlier_domains, measured)
 
 
 class GlobalBatches:

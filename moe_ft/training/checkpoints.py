@@ -1,40 +1,39 @@
 """Checkpoints that appear whole or not at all, on one rank or many."""
 
+from collections.abc import Callable
 from pathlib import Path
 
-import torch
-from transformers import Trainer, TrainerState
-from transformers.trainer import SCHEDULER_NAME, TRAINER_STATE_NAME
-from transformers.trainer_callback import ExportableState
+from transformers import TrainerState
+from transformers.trainer import TRAINER_STATE_NAME
 
 from moe_ft import ranks
-from moe_ft.callbacks.base import MoECallback
 from moe_ft.files import files_under, remove, staging_path
 from moe_ft.first_rank import on_first_rank
 from moe_ft.progress import say
-from moe_ft.training.folder.names import optimizer_file
 from moe_ft.training.folder.output import OutputFolder
 from moe_ft.training.folder.run import RunFolder
 
 
-def save_checkpoint(trainer: Trainer, output: OutputFolder) -> Path | None:
-    """None if files of the user's have the checkpoint's place."""
-    state, folder = trainer.state, output.work
+def publish_checkpoint(
+    write: Callable[[Path], None], state: TrainerState, output: OutputFolder, limit: int | None
+) -> Path | None:
+    """`write` saves `checkpoint-N` in the folder that it is given. None if files of the user's have its place."""
+    folder = output.work
     target = folder.path / f"checkpoint-{state.global_step}"
-    staged = staging_path(target)
-    _make_staging_folder(staged)
+    staging = staging_path(target)
+    _make_staging_folder(staging / target.name)
+    try:
+        write(staging)
+    except BaseException:
+        remove(staging)
+        raise
     if state.best_global_step == state.global_step:
         state.best_model_checkpoint = str(target)
-    try:
-        _write(trainer, staged)
-    except BaseException:
-        remove(staged)
-        raise
     ranks.barrier()
-    is_saved = _publish(output, staged, target.name)
+    is_saved = _publish(output, staging, target.name, state)
     find_best_checkpoint(state, folder)
-    if is_saved and trainer.args.save_total_limit:
-        _rotate(folder, state, trainer.args.save_total_limit)
+    if is_saved and limit:
+        _rotate(folder, state, limit)
     return target if is_saved else None
 
 
@@ -48,19 +47,21 @@ def find_best_checkpoint(state: TrainerState, folder: RunFolder) -> None:
 
 @on_first_rank
 def _make_staging_folder(staged: Path) -> None:
-    for leftover in staged.parent.glob(".checkpoint-[0-9]*.partial"):
+    for leftover in staged.parent.parent.glob(".checkpoint-[0-9]*.partial"):
         remove(leftover)
     staged.mkdir(parents=True)
 
 
 @on_first_rank
-def _publish(output: OutputFolder, staged: Path, name: str) -> bool:
+def _publish(output: OutputFolder, staging: Path, name: str, state: TrainerState) -> bool:
+    staged = staging / name
+    state.save_to_json(str(staged / TRAINER_STATE_NAME))  # again, since it named the staging folder as the best
     if obstacle := output.obstacle([f"{name}/{file}" for file in files_under(staged)]):
         say(f"{name} is not saved: {obstacle} is in the way, and no run recorded it as its own.")
-        remove(staged)
-        return False
-    output.work.files.publish(staged, name)
-    return True
+    else:
+        output.work.files.publish(staged, name)
+    remove(staging)
+    return obstacle is None
 
 
 @on_first_rank
@@ -71,24 +72,3 @@ def _rotate(folder: RunFolder, state: TrainerState, limit: int) -> None:
     others = [path for step, path in reversed(reached.items()) if step not in needed]
     for path in others[max(limit - len(needed), 0) :]:
         folder.files.remove(path.name)
-
-
-def _write(trainer: Trainer, folder: Path) -> None:
-    sharded = ranks.is_sharded(trainer.model)
-    trainer.model.save_pretrained(folder)
-    if not trainer.args.save_only_model:
-        if sharded or ranks.rank() == 0:
-            # Through Python, so that a full disk is an OSError.
-            with (folder / optimizer_file(ranks.rank(), sharded)).open("wb") as file:
-                torch.save(trainer.optimizer.state_dict(), file)
-        if ranks.rank() == 0:
-            torch.save(trainer.lr_scheduler.state_dict(), folder / SCHEDULER_NAME)
-        trainer._save_scaler(str(folder))
-        trainer._save_rng_state(str(folder))
-    for callback in [*trainer.callback_handler.callbacks, trainer.control]:
-        if isinstance(callback, MoECallback):
-            callback.store_state()  # a run's last checkpoint comes unannounced
-        elif isinstance(callback, ExportableState):
-            trainer.state.stateful_callbacks[type(callback).__name__] = callback.state()
-    if ranks.rank() == 0:
-        trainer.state.save_to_json(str(folder / TRAINER_STATE_NAME))

@@ -9,7 +9,7 @@ from moe_ft.errors import UserError
 from moe_ft.methods import presets
 from moe_ft.overlay.tensors import Overlay
 from moe_ft.routing.usage import Usage
-from moe_ft.training.settings import RunSettings
+from moe_ft.settings import RunSettings
 
 
 def candidate_method(settings: RunSettings, retains: bool) -> str:

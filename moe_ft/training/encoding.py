@@ -10,7 +10,7 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 from moe_ft.data.encoder import TEXT_LENGTH, Encoder, Limit
 from moe_ft.data.layouts import Columns
 from moe_ft.errors import UserError
-from moe_ft.training.settings import DataSettings
+from moe_ft.settings import DataSettings
 
 _MOST_POSITIONS = 1 << 20  # for a model that names no limit
 

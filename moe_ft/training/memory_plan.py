@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from moe_ft import ranks
+from moe_ft import compat, ranks
 from moe_ft.anatomy.layers import decoder_layers, device_of, dtype_of, linear_roles, named_tensors, owner_of
 from moe_ft.engine import hardware
-from moe_ft.engine.runner import DEFAULT_TOKEN_BUDGET
+from moe_ft.engine.state import default_token_budget, set_token_budget
 from moe_ft.overlay.tensors import Overlay
 
 GB = 1e9
@@ -77,7 +77,7 @@ class Shapes:
             layer_experts=experts // len(layers),
             cached_per_token=2 * len(decoders) * (getattr(config, "num_key_value_heads", None) or heads) * head_size,
             captures=bool(overlay.config.new_experts) + bool(overlay.config.lora_rank),
-            score_heads=0 if base._supports_sdpa else heads,
+            score_heads=0 if compat.supports_sdpa(base) else heads,
         )
 
     def training(self, work: Workload) -> dict[str, float]:
@@ -142,7 +142,7 @@ class LoadedPlan:
             device=device.type,
             float_bytes=dtype_of(model).itemsize,
             expert_bytes=stored / self.shapes.experts,
-            tokens=args.token_budget or DEFAULT_TOKEN_BUDGET.get(device.type, 2048),
+            tokens=args.token_budget or default_token_budget(device.type),
             checkpointing=bool(args.activation_checkpointing),
             optimizer=args.optim.value,
             retention=args.replay != "none",
@@ -157,12 +157,10 @@ class LoadedPlan:
         return self.shapes.fits(self.work(longest), self.memory)
 
 
-def fit_to_memory(model: Any, args: Any, longest: int) -> None:
-    """Fill in the token budget and activation checkpointing where the user left them open."""
+def fit_to_memory(model: Any, args: Any, longest: int) -> bool:
+    """Give the model a token budget that fits, and say whether activations must be checkpointed as well."""
     work = LoadedPlan(model, args).work(longest)
+    set_token_budget(model, args.token_budget or work.tokens)
     # Gathered copies of sharded layers would otherwise stay until the backward pass.
-    gathers = args.checkpointing_is_automatic and any(
-        hasattr(tensor, "full_tensor") for tensor in model.overlay.parameters()
-    )
-    args.token_budget = args.token_budget or work.tokens
-    args.activation_checkpointing = work.checkpointing or gathers
+    gathers = any(hasattr(tensor, "full_tensor") for tensor in model.overlay.parameters())
+    return work.checkpointing or (gathers and args.checkpointing_is_automatic)

@@ -7,18 +7,18 @@ import torch
 
 from moe_ft.data.encoder import Limit
 from moe_ft.engine.hardware import default_dtype
-from moe_ft.engine.runner import DEFAULT_TOKEN_BUDGET
+from moe_ft.engine.state import default_token_budget
 from moe_ft.methods import presets
 from moe_ft.overlay.config import OverlayConfig, is_overlay
 from moe_ft.overlay.tensors import Overlay
 from moe_ft.routing.usage import Usage
+from moe_ft.settings import LoadSettings, RunSettings
 from moe_ft.storage.checkpoint import causal_skeleton, read_config, take_quantization
 from moe_ft.storage.stacks import BYTES_PER_WEIGHT
 from moe_ft.training.arguments import MoETrainingArguments
 from moe_ft.training.configure import candidate_method, configure
 from moe_ft.training.encoding import length_limit
 from moe_ft.training.memory_plan import GB, Shapes, Workload
-from moe_ft.training.settings import LoadSettings, RunSettings
 
 
 def compute_dtype(settings: LoadSettings, device: torch.device) -> torch.dtype:
@@ -76,7 +76,7 @@ class Planner:
     ) -> Workload:
         args, float_bytes = self.args, compute_dtype(settings, self.device).itemsize
         stored = min(getattr(self.config.dtype, "itemsize", 4), float_bytes)
-        budget = args.token_budget or DEFAULT_TOKEN_BUDGET.get(self.device.type, 2048)
+        budget = args.token_budget or default_token_budget(self.device.type)
         work = Workload(
             device=self.device.type,
             float_bytes=float_bytes,

@@ -1,19 +1,22 @@
 """The part of a trainer that owns its output: checkpoints, resuming and the Hub."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.optim.lr_scheduler import LambdaLR
-from transformers import Trainer, TrainerCallback
+from transformers import TrainerCallback, TrainerControl
 from transformers.trainer import SCHEDULER_NAME
+from transformers.trainer_callback import ExportableState
 from transformers.trainer_utils import TrainOutput
 
 from moe_ft import ranks
-from moe_ft.callbacks.base import METRICS_FILE
+from moe_ft.callbacks.base import METRICS_FILE, MoECallback
+from moe_ft.compat import OpenTrainer, temporarily
 from moe_ft.errors import UserError
 from moe_ft.files import PathLike, files_under, move, real_path, remove, staging_path
 from moe_ft.first_rank import on_first_rank
@@ -22,7 +25,7 @@ from moe_ft.overlay.model import OverlayModel
 from moe_ft.progress import say
 from moe_ft.publish import hub
 from moe_ft.training.arguments import MoETrainingArguments
-from moe_ft.training.checkpoints import find_best_checkpoint, save_checkpoint
+from moe_ft.training.checkpoints import find_best_checkpoint, publish_checkpoint
 from moe_ft.training.folder.inputs import input_paths
 from moe_ft.training.folder.lock import locked
 from moe_ft.training.folder.names import optimizer_file, overlay_files
@@ -38,10 +41,10 @@ def hub_destination(args: MoETrainingArguments) -> hub.Destination:
     return hub.Destination(name, args.hub_revision, args.hub_private_repo is not False, args.hub_token)
 
 
-class SavingTrainer(Trainer):
+class SavingTrainer(OpenTrainer):
     """`sources` are what the data was read from, so that overwriting does not remove it."""
 
-    control: Any
+    control: TrainerControl
 
     def __init__(
         self,
@@ -53,13 +56,15 @@ class SavingTrainer(Trainer):
     ) -> None:
         self._stop, self._sources = SaveTriggers(), sources
         self._output: OutputFolder | None = None  # while training
+        self._is_checkpointing = False
         self.stopped_early = False  # a callback ended training before its last step
-        # Trainer refuses to checkpoint a sharded model's optimiser, which `save_checkpoint` can.
-        with _set(args, save_only_model=True):
+        # Trainer refuses to checkpoint a sharded model's optimiser, which `save_optimizer` can.
+        with temporarily(args, save_only_model=True):
             super().__init__(model=model, args=args, callbacks=[self._stop, *callbacks], **options)
 
-    def _prepare(self, checkpoint: str | None) -> None:
-        """Called before the first step, with the checkpoint that the run goes on from."""
+    def training_from(self, checkpoint: Path | None) -> AbstractContextManager[None]:
+        """Surrounds training, once the folder is claimed. The run goes on from `checkpoint`."""
+        return nullcontext()
 
     def train(self, resume_from_checkpoint: PathLike | bool | None = None, **options: Any) -> TrainOutput:
         args = self.args
@@ -83,32 +88,34 @@ class SavingTrainer(Trainer):
     def train_in(self, output: OutputFolder, checkpoint: Path | None, **options: Any) -> TrainOutput:
         """Train in a folder that the caller has claimed."""
         start = str(checkpoint) if checkpoint else None
-        with _set(self, _output=output), _set(self.args, output_dir=str(output.work.path)):
-            self._prepare(start)
+        with temporarily(self, _output=output), temporarily(self.args, output_dir=str(output.work.path)):
             output.work.claim(METRICS_FILE)
-            with self._stop.listening():
+            with self.training_from(checkpoint), self._stop.listening():
                 result = super().train(start, **options)
         if self._stop.stopped:
             raise Interrupted(f"Stopped after step {self.state.global_step}. Go on with --resume_from_checkpoint true.")
         return result
 
-    def _init_training_state(self, max_steps: int, steps_per_epoch: int, epochs: int, *rest: Any) -> tuple[int, int]:
-        """Returns the epochs and the batches to skip."""
+    @property
+    def is_interrupted(self) -> bool:
+        return self._stop.stopped
+
+    def state_loaded(self, max_steps: int) -> bool:
         assert self._output
-        skipped = super()._init_training_state(max_steps, steps_per_epoch, epochs, *rest)
         state = self.state
         state.compute_steps(self.args, max_steps)  # or a resume would keep the checkpoint's intervals
         find_best_checkpoint(state, self._output.work)
         self.stopped_early = state.stateful_callbacks.get(_STOPPED_EARLY, False)
         self._is_cut_short = False
         self._last_saved = state.global_step, self.stopped_early
-        if state.global_step and (self.stopped_early or state.global_step >= max_steps):
+        has_ended = state.global_step > 0 and (self.stopped_early or state.global_step >= max_steps)
+        if has_ended:
             say(f"This run ended at step {state.global_step}, so it trains no further.")
-            return epochs, 0
-        return skipped
+        return not has_ended
 
-    def _maybe_log_save_evaluate(self, *arguments: Any, **options: Any) -> None:
-        super()._maybe_log_save_evaluate(*arguments, **options)
+    @contextmanager
+    def after_step(self, loss: Tensor, grad_norm: Tensor | float | None) -> Iterator[None]:
+        yield
         # Only now, so that a signal is never mistaken for the run's own decision to stop.
         if self._stop.stopped and not self.control.should_training_stop:
             self._is_cut_short = self.control.should_training_stop = True
@@ -118,18 +125,21 @@ class SavingTrainer(Trainer):
             self.stopped_early = self.state.global_step < self.state.max_steps
         self.state.stateful_callbacks[_STOPPED_EARLY] = self.stopped_early
 
-    def _finalize_training(self, *arguments: Any) -> TrainOutput:
+    @contextmanager
+    def finishing(self) -> Iterator[None]:
         self._note_early_stop()
         wants_checkpoint = self.args.save_strategy != "no" or self._stop.stopped
         if wants_checkpoint and self._last_saved != (self.state.global_step, self.stopped_early):
-            self._save_checkpoint(self.model, None)
-        with _set(self.args, save_total_limit=None):  # at a limit of 1, Trainer deletes whatever is named checkpoint-*
-            return super()._finalize_training(*arguments)
+            self.save_checkpoint()
+        with temporarily(
+            self.args, save_total_limit=None
+        ):  # at a limit of 1, Trainer deletes whatever is named checkpoint-*
+            yield
 
-    def _save_checkpoint(self, model: torch.nn.Module, trial: object) -> None:
+    def save_checkpoint(self) -> None:
         assert self._output
         self._note_early_stop()
-        folder = save_checkpoint(self, self._output)
+        folder = publish_checkpoint(self._write_checkpoint, self.state, self._output, self.args.save_total_limit)
         self._last_saved = self.state.global_step, self.stopped_early
         if folder and self.args.push_to_hub and self.args.hub_strategy != "end" and ranks.rank() == 0:
             try:
@@ -137,11 +147,31 @@ class SavingTrainer(Trainer):
             except UserError as error:
                 say(f"Training goes on. {error}")
 
-    def _load_optimizer_and_scheduler(self, checkpoint: str) -> None:
-        path = Path(checkpoint, optimizer_file(ranks.rank(), ranks.is_sharded(self.model)))
+    def _write_checkpoint(self, parent: Path) -> None:
+        """Trainer's own checkpoint, without its rotation and upload."""
+        for callback in self.callback_handler.callbacks:
+            if isinstance(callback, MoECallback):
+                callback.store_state()  # a run's last checkpoint comes unannounced
+            elif isinstance(callback, ExportableState):
+                self.state.stateful_callbacks.setdefault(type(callback).__name__, {})
+        quiet = {"output_dir": str(parent), "push_to_hub": False, "save_total_limit": None}
+        with temporarily(self.args, **quiet), temporarily(self, _is_checkpointing=True):
+            self.save_stock_checkpoint()
+
+    def save_optimizer(self, folder: str) -> None:
+        """Each rank of a sharded model has a part of its own."""
+        sharded = ranks.is_sharded(self.model)
+        if sharded or ranks.rank() == 0:
+            with Path(folder, optimizer_file(ranks.rank(), sharded)).open("wb") as file:  # a full disk is an OSError
+                torch.save(self.optimizer.state_dict(), file)
+        if ranks.rank() == 0:
+            torch.save(self.lr_scheduler.state_dict(), Path(folder, SCHEDULER_NAME))
+
+    def load_optimizer(self, folder: str) -> None:
+        path = Path(folder, optimizer_file(ranks.rank(), ranks.is_sharded(self.model)))
         self.optimizer.load_state_dict(torch.load(path, map_location="cpu", weights_only=True))
         schedule = self.lr_scheduler
-        schedule.load_state_dict(torch.load(Path(checkpoint, SCHEDULER_NAME), weights_only=True))
+        schedule.load_state_dict(torch.load(Path(folder, SCHEDULER_NAME), weights_only=True))
         if isinstance(schedule, LambdaLR):
             # The saved rate is the shorter schedule's, often 0, when the run is resumed with more steps.
             factors = [factor_at(schedule.last_epoch) for factor_at in schedule.lr_lambdas]
@@ -149,14 +179,16 @@ class SavingTrainer(Trainer):
             for group, rate in zip(self.optimizer.param_groups, schedule.get_last_lr(), strict=True):
                 group["lr"] = rate
 
-    def _save(self, output_dir: str | None = None, state_dict: dict[str, torch.Tensor] | None = None) -> None:
-        """Behind `save_model`. What it adds to the run is recorded, or its tokenizer would outlive the run."""
-        target = Path(output_dir or self.args.output_dir)
+    def save_model_files(self, folder: str) -> None:
+        """What this adds to the run is recorded, or its tokenizer would outlive the run."""
+        target = Path(folder)
+        if self._is_checkpointing:  # the pickled arguments would hold the Hub token
+            return self.model.save_pretrained(target)
         if real_path(target) != real_path(self.args.output_dir) or not self.args.should_save:
-            return super()._save(output_dir, state_dict)
+            return super().save_model_files(folder)
         staged = staging_path(target / "model")
         try:
-            super()._save(str(staged), state_dict)
+            super().save_model_files(str(staged))
             files = RunFolder(target).files
             files.add([name for name in files_under(staged) if not files.obstacle([name])])
             move(staged, target)
@@ -179,13 +211,3 @@ class SavingTrainer(Trainer):
         with nullcontext() if self._output else locked(folder.path):
             folder.save_overlay(self.model)
         return hub.push(folder.path, destination, self.args.hub_format) if ranks.rank() == 0 else None
-
-
-@contextmanager
-def _set(target: object, **values: object) -> Iterator[None]:
-    earlier = {name: getattr(target, name) for name in values}
-    vars(target).update(values)
-    try:
-        yield
-    finally:
-        vars(target).update(earlier)

@@ -9,16 +9,17 @@ from rich.text import Text
 
 from moe_ft.data.encoder import Limit
 from moe_ft.data.mix import load_data
+from moe_ft.data.objective import objective_of
 from moe_ft.engine.hardware import default_device
 from moe_ft.errors import UserError
 from moe_ft.example import Example
 from moe_ft.loading import load_served_tokenizer
 from moe_ft.report.tables import print_rows, source_rows
+from moe_ft.settings import DataSettings, RunSettings
 from moe_ft.training.arguments import MoETrainingArguments
 from moe_ft.training.encoding import encoder_for
 from moe_ft.training.memory_plan import memory_per_rank
 from moe_ft.training.planning import Planner
-from moe_ft.training.settings import DataSettings, RunSettings
 
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _SHOWN_CHARACTERS = 1200  # of each stretch of an example
@@ -28,21 +29,27 @@ class Preview:
     def __init__(self, settings: RunSettings, data: DataSettings) -> None:
         tokenizer = load_served_tokenizer(settings.model, settings.revision, settings.trust_remote_code)
         self.encoder = encoder_for(tokenizer, data, _limit_of_a_default_run(settings))
-        self.data = load_data(self.encoder, settings.data, settings.data_weights, settings.eval_data)
+        objective = objective_of(settings, self.encoder.columns)
+        self.data = load_data(
+            self.encoder, settings.data, settings.data_weights, settings.eval_data, objective=objective
+        )
 
     def to_dict(self, count: int) -> dict[str, object]:
-        examples = [
-            {"text": self._decode(example.ids), "trained": [text for text, learn in self._stretches(example) if learn]}
-            for example in self.data.train[:count]
-        ]
+        examples = list(map(self._described, self.data.train[:count]))
         return {"examples": examples, "notes": self.data.train.notes, "sources": self.data.figures()}
+
+    def _described(self, example: Example) -> dict[str, object]:
+        answers = [text for text, learn in self._stretches(example) if learn]
+        roles = {"trained": answers} if example.desirable else {"trained": [], "rejected": answers}
+        return {"text": self._decode(example.ids), **roles}
 
     def print(self, count: int) -> None:
         """Sources take turns, so that each is seen."""
         console = Console(soft_wrap=True)
         turns = zip_longest(*([(part.name, example) for example in part.train[:count]] for part in self.data.parts))
         for name, example in [shown for turn in turns for shown in turn if shown][:count]:
-            console.print(Text(f"── {name}: {len(example)} tokens, {example.label_count} trained", style="bold"))
+            role = "trained" if example.desirable else "rejected"
+            console.print(Text(f"── {name}: {len(example)} tokens, {example.label_count} {role}", style="bold"))
             console.print(Text.assemble(*(_styled(*stretch, console) for stretch in self._stretches(example))), "")
         print_rows(source_rows({"training": {"sources": self.data.figures()}}))
         quantiles = {"Shortest": 0, "Median": 0.5, "95%": 0.95, "Longest": 1}

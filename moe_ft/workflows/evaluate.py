@@ -12,9 +12,11 @@ from transformers.utils import CHAT_TEMPLATE_FILE
 from moe_ft.anatomy.layers import device_of, dtype_of, has_experts
 from moe_ft.data.encoder import Encoder
 from moe_ft.data.examples import Examples
+from moe_ft.data.objective import detect_objective
 from moe_ft.engine.experts import use_fast_experts
 from moe_ft.engine.hardware import default_device
 from moe_ft.engine.runner import Runner
+from moe_ft.engine.state import set_token_budget, token_budget_of
 from moe_ft.errors import UserError
 from moe_ft.evaluation.forgetting import measured_part, original_domains
 from moe_ft.evaluation.harness import NEW_DOMAIN, Harness
@@ -26,6 +28,7 @@ from moe_ft.example import take_tokens
 from moe_ft.files import read_json, real_path
 from moe_ft.loading import base_checkpoint, load_model, load_tokenizer, load_trained
 from moe_ft.overlay.config import CONFIG_FILE, OverlayConfig, is_overlay
+from moe_ft.settings import DataSettings, EvalSettings, LoadSettings, require_positive
 from moe_ft.storage.checkpoint import Checkpoint
 from moe_ft.training.encoding import encoder_for, length_limit
 from moe_ft.training.folder.inputs import input_paths
@@ -33,7 +36,6 @@ from moe_ft.training.folder.names import REPORT_DATA
 from moe_ft.training.folder.report import ReportFolder
 from moe_ft.training.folder.run import RunFolder
 from moe_ft.training.planning import compute_dtype
-from moe_ft.training.settings import DataSettings, EvalSettings, LoadSettings, require_positive
 
 _QUANTIZATION_TOKENS = 2048
 
@@ -64,6 +66,7 @@ def evaluate_overlay(harness: Harness, model: Any, checkpoint: Checkpoint) -> di
     report = harness.run(base, Runner(model))
     if model.overlay.config.quantize:
         original = load_model(checkpoint, dtype_of(model), device_of(model), experts_on_disk=True)
+        set_token_budget(original, token_budget_of(model))
         tokens = min(_QUANTIZATION_TOKENS, harness.tokens) // len(harness.original) + 1
         sample = [example for examples in harness.original.values() for example in measured_part(examples, tokens)]
         report["quantization"] = quantization_effect(Runner(original), base, sample)
@@ -108,7 +111,9 @@ def evaluate_saved(
     encoder = _encoder(load, data, checkpoint)
     domains = run.domains()
     own = domains.popitem()[1] if domains else {}
-    new = encoder.load(settings.eval_data, evaluation=True) if settings.eval_data else own.get("test")
+    new = own.get("test")
+    if settings.eval_data:
+        new = encoder.load(settings.eval_data, True, detect_objective([settings.eval_data], encoder.columns))
     if settings.metrics and not new:
         raise UserError(f"--metrics needs --eval_data, since {load.model} held no rows out.")
     harness = make_harness(settings, encoder, new, domains)

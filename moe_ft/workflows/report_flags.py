@@ -2,10 +2,10 @@
 
 from moe_ft.errors import UserError
 from moe_ft.overlay.config import is_overlay
+from moe_ft.settings import EvalSettings, LoadSettings
 from moe_ft.training.flags import rules as flag_rules
 from moe_ft.training.flags.checks import check_processes
 from moe_ft.training.flags.idle import Idle, changed_values, refuse_idle
-from moe_ft.training.settings import EvalSettings, LoadSettings
 from moe_ft.workflows.evaluate import peft_base
 
 

@@ -2,39 +2,41 @@
 
 import time
 from functools import cached_property
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeVar
 
-from transformers import PreTrainedModel, set_seed
+from transformers import PreTrainedModel, TrainerCallback, set_seed
 from transformers.utils import CHAT_TEMPLATE_FILE
 
 from moe_ft import ranks
-from moe_ft.adapter import PROFILE_TOKENS, MoEAdapter
 from moe_ft.callbacks import ForgettingBudgetCallback, RoutingMonitorCallback
 from moe_ft.callbacks.base import METRICS_FILE
 from moe_ft.data.examples import Examples
 from moe_ft.data.mix import load_data
+from moe_ft.data.objective import objective_of
 from moe_ft.engine import hardware
 from moe_ft.engine.runner import Runner
+from moe_ft.engine.state import set_token_budget
 from moe_ft.errors import UserError
 from moe_ft.evaluation.harness import hit_rates
-from moe_ft.example import take_tokens
 from moe_ft.files import PathLike, json_or_none, real_path, remove, staging_path, write_json
 from moe_ft.first_rank import on_first_rank
 from moe_ft.loading import load_model, load_served_tokenizer, load_trained
-from moe_ft.methods import presets
-from moe_ft.methods.auto import choose_method
-from moe_ft.methods.warm_up import parse_steps
+from moe_ft.methods.auto import Choice
 from moe_ft.overlay.config import is_overlay
-from moe_ft.progress import say
+from moe_ft.overlay.model import OverlayModel
+from moe_ft.progress import begin_phase, phases, say
 from moe_ft.publish import hub
 from moe_ft.publish.export import export
 from moe_ft.routing.editing import selection_biases
-from moe_ft.routing.usage import measure_usage
+from moe_ft.routing.usage import PROFILE_TOKENS, measure_usage
+from moe_ft.settings import RunSettings
 from moe_ft.storage.checkpoint import Checkpoint
 from moe_ft.training.arguments import MoETrainingArguments
+from moe_ft.training.batches import job_for
 from moe_ft.training.configure import candidate_method, configure
 from moe_ft.training.encoding import encoder_for
-from moe_ft.training.flags.checks import check_data, check_flags
+from moe_ft.training.flags.checks import check_data, check_flags, check_objective
 from moe_ft.training.folder.damage import overlay_damage
 from moe_ft.training.folder.inputs import input_paths
 from moe_ft.training.folder.names import (
@@ -52,11 +54,14 @@ from moe_ft.training.folder.report import save_report
 from moe_ft.training.folder.resuming import Description
 from moe_ft.training.folder.run import RunFolder
 from moe_ft.training.memory_plan import memory_per_rank
+from moe_ft.training.overlay_trainer import OverlayTrainer, training_work
 from moe_ft.training.planning import Planner, compute_dtype
+from moe_ft.training.prepare import Start, expected_work
 from moe_ft.training.saving import hub_destination
-from moe_ft.training.settings import RunSettings
 from moe_ft.training.trainer import MoETrainer
 from moe_ft.workflows.evaluate import evaluate_overlay, make_harness
+
+Callback = TypeVar("Callback", bound=TrainerCallback)
 
 
 class Run:
@@ -79,22 +84,40 @@ class Run:
             selection_biases(planner.model, None)
         tokenizer = load_served_tokenizer(settings.model, settings.revision, settings.trust_remote_code)
         self.encoder = encoder_for(tokenizer, args, planner.length_limit())
+        self.objective = objective_of(settings, self.encoder.columns)
+        check_objective(self.objective, settings, args)
         held_out = settings.eval_rows if settings.report else 0
-        self.data = load_data(self.encoder, settings.data, settings.data_weights, settings.eval_data, held_out)
-        self.train_data, self.test_data = self.data.train, self.data.test
-        check_data(args, self.train_data.row_count, has_eval_data=self.test_data is not None)
-        if self.test_data:
-            say(f"Training on {self.train_data.row_count} rows, and evaluating on {self.test_data.row_count} others.")
+        self.data = load_data(
+            self.encoder, settings.data, settings.data_weights, settings.eval_data, held_out, self.objective
+        )
+        train, test = self.data.train, self.data.test
+        check_data(args, train.row_count, has_eval_data=test is not None)
         self.replay_file = [] if args.replay in ("self", "none") else [self.encoder.load(args.replay)]
         self.earlier = self._earlier_domains()
-        self.harness = make_harness(settings, self.encoder, self.test_data, self.earlier) if settings.report else None
+        self.harness = make_harness(settings, self.encoder, test, self.earlier) if settings.report else None
         if self.harness and self.data.test_is_by_source and len(self.data.parts) > 1:
             self.harness.source_names = [part.name for part in self.data.parts]
-        longest = int(self.train_data.lengths.max())
-        plan = planner.plan(longest, longest * args.per_device_train_batch_size)
-        if not plan.fits:
-            raise UserError(plan.advice)
+        measured = [*(self.harness.original.values() if self.harness else ()), *filter(None, [test])]
+        replayed = [parts["train"] for parts in self.earlier.values() if "train" in parts]
+        self.job = job_for(train, self.encoder, args, replayed, measured)
+        self._require_memory(planner)
         self.destination = hub.check_access(hub_destination(args)) if args.push_to_hub else None
+
+    def _require_memory(self, planner: Planner) -> None:
+        longest, batch_size = int(self.data.train.lengths.max()), self.args.per_device_train_batch_size
+        if self.objective == "sft":
+            plan, advice = planner.plan(longest, longest * batch_size), ""
+        else:
+            plan = planner.plan(2 * batch_size * longest)
+            advice = " Or lower --per_device_train_batch_size, and raise --gradient_accumulation_steps."
+        if not plan.fits:
+            raise UserError(plan.advice + advice)
+
+    def _expected_work(self) -> dict[str, float]:
+        warms_up = "plugin" in candidate_method(self.settings, self.retains)
+        training = training_work(self.job, self.retains)
+        work = {"Loading": 0.0} | expected_work(self.job, self.args.retention(), warms_up) | training
+        return work | ({"Report": self.harness.expected_work} if self.harness else {})
 
     def _outputs(self) -> list[str]:
         """What this run writes besides checkpoints, so that a user's file of such a name is noticed at the start."""
@@ -122,36 +145,38 @@ class Run:
         return domains
 
     def execute(self) -> dict[str, Any]:
-        with self.output.claimed():
+        evaluating = f", and evaluating on {self.data.test.row_count} others" if self.data.test else ""
+        say(f"Training with {self.objective} on {self.data.train.row_count} rows{evaluating}.")
+        with self.output.claimed(), phases(self._expected_work(), plain=self.args.disable_tqdm):
             description = self._description()
             if self.output.source:
                 description.require_same(self.output.source)
             result = description.finished_result(self.folder) if self.output.resumes_latest else None
-            adapter, result = self._reopen(result) if result else self._train(description)
+            model, result = self._reopen(result) if result else self._train(description)
             self.output.replace_earlier_run()
-            report = self._report(adapter, result)
+            report = self._report(model, result)
             say(f"Saved the run in {self.folder.path}. `moe-ft export` makes a stock checkpoint of it.")
             self._publish()
         return report
 
     def _description(self) -> Description:
         identity = {
-            "training data": self.train_data.fingerprint,
+            "training data": self.data.train.fingerprint,
             "replay data": [examples.fingerprint for examples in self.replay_file],
             "number of processes": ranks.world_size(),
         }
         return Description(self.settings, self.args, identity)
 
-    def _reopen(self, result: dict[str, Any]) -> tuple[MoEAdapter | None, dict[str, Any]]:
+    def _reopen(self, result: dict[str, Any]) -> tuple[OverlayModel | None, dict[str, Any]]:
         """A run whose training is over may still lack its report or its upload."""
         steps = result["training"]["steps"]
         say(f"This run ended at step {steps}, so it trains no further.")
-        adapter = MoEAdapter(load_trained(self.folder.path, self._load_base())) if self.harness else None
+        model = load_trained(self.folder.path, self._load_base()) if self.harness else None
         result["training"]["first_step"] = steps
         self._save_summary(result["training"], overlay_changed=False)
-        return adapter, result
+        return model, result
 
-    def _train(self, description: Description) -> tuple[MoEAdapter, dict[str, Any]]:
+    def _train(self, description: Description) -> tuple[OverlayModel, dict[str, Any]]:
         """Returns the parts of the report that only training can give."""
         started = time.perf_counter()
         checkpoint = self.output.checkpoint_to_resume(self.settings.sharded)
@@ -159,21 +184,21 @@ class Run:
         self._keep_domains()
         if self.args.chat_template:
             self.folder.save_chat_template(self.encoder.tokenizer.chat_template)
-        adapter = MoEAdapter(self._load_base())
+        model = OverlayModel(self._load_base())
         if self.continues:
-            adapter.config.base_model = f"./{BASE_FOLDER}"
-        trainer = self._prepare(adapter)
+            model.overlay.config.base_model = f"./{BASE_FOLDER}"
+        trainer = self._prepare(model, checkpoint)
         training_started = time.perf_counter()
         trainer.train_in(self.output, checkpoint)
-        trainer.optimizer.state.clear()
-        self.folder.save_overlay(adapter.model)
+        trainer.create_optimizer().state.clear()
+        self.folder.save_overlay(model)
         timing = {"seconds": time.perf_counter() - training_started, "preparation_seconds": training_started - started}
         result = {"training": self._summary(trainer) | timing, "history": trainer.state.log_history}
         if monitor := _find(trainer, RoutingMonitorCallback):
             result["training_hit_rate"] = hit_rates(ranks.summed(monitor.total).cpu())
         self._save_summary(result["training"], overlay_changed=True)
         description.mark_finished(self.folder, result, trainer.stopped_early)
-        return adapter, result
+        return model, result
 
     @on_first_rank
     def _save_summary(self, training: dict[str, Any], overlay_changed: bool) -> None:
@@ -184,10 +209,11 @@ class Run:
         file = self.folder.path / REPORT_DATA
         write_json(file, (json_or_none(file) or {}) | {"training": training})
 
-    def _report(self, adapter: MoEAdapter | None, result: dict[str, Any]) -> dict[str, Any]:
-        if not (self.harness and adapter):
+    def _report(self, model: OverlayModel | None, result: dict[str, Any]) -> dict[str, Any]:
+        if not (self.harness and model):
             return {"training": result["training"]}
-        report = result | {"model": self.settings.model} | evaluate_overlay(self.harness, adapter.model, self._base())
+        begin_phase("Report")
+        report = result | {"model": self.settings.model} | evaluate_overlay(self.harness, model, self._base())
         save_report(report, self.folder)
         return report
 
@@ -198,7 +224,8 @@ class Run:
             say(f"Published {url}")
 
     def _keep_domains(self) -> None:
-        own = {"train": self.train_data} | ({"test": self.test_data} if self.test_data else {})
+        preferred = {"train": self.data.train.preferred(), "test": self.data.test and self.data.test.preferred()}
+        own = {part: examples for part, examples in preferred.items() if examples}
         name = self.settings.domain_name or self.output.home.path.absolute().name
         self.folder.keep_domains(
             self.earlier | {f"{name} ({len(self.earlier) + 1})" if name in self.earlier else name: own}
@@ -206,9 +233,12 @@ class Run:
 
     def _load_base(self) -> PreTrainedModel:
         settings, device = self.settings, self.args.device
+        begin_phase("Loading")
         set_seed(self.args.seed)
         dtype = compute_dtype(settings, device)
-        return load_model(self._base(), dtype, device, settings.quantize, settings.fsdp_size, settings.ep_size)
+        base = load_model(self._base(), dtype, device, settings.quantize, settings.fsdp_size, settings.ep_size)
+        set_token_budget(base, self.args.token_budget)
+        return base
 
     @cached_property
     def _given_base(self) -> Checkpoint:
@@ -230,73 +260,62 @@ class Run:
             export(self.settings.model, staging_path(base), trust_remote_code=self.settings.trust_remote_code)
             self.folder.files.publish(staging_path(base), BASE_FOLDER)
 
-    def _prepare(self, adapter: MoEAdapter) -> MoETrainer:
-        settings, data, overlay = self.settings, self.train_data, adapter.model.overlay
-        source = self.output.source or self.folder
-        noted = {key: value for key, value in source.notes().items() if key in ("method", "choice", "warm_up")}
-        self.notes = {"method": candidate_method(settings, self.retains)} | noted
-        sample = take_tokens(data.shuffled(), PROFILE_TOKENS)
-        configure(
-            overlay,
-            settings,
-            candidate_method(settings, self.retains),
-            lambda: measure_usage(Runner.base_of(adapter), sample),
-        )
-        adapter.model.rebuild()
-        trainer = MoETrainer(adapter.model, self.args, data, self.test_data, self.encoder.tokenizer)
-        measured = list(self.harness.original.values()) if self.harness else []
-        trainer.prepare_retention(
-            [parts["train"] for parts in self.earlier.values()], [*measured, *filter(None, [self.test_data])]
-        )
-        if self.retains:
-            adapter.memory()  # before any saved warm-up loads, so that a resumed run computes the same
-        warm_up = None
-        if settings.method == "auto" and "choice" not in self.notes:
-            warm_up = adapter.start_warm_up(data, settings.warm_up_tokens) if adapter.config.new_experts else None
-            self.notes["method"], self.notes["choice"] = choose_method(warm_up, self.retains)
-            say(self.notes["choice"])
-        if adapter.config.new_experts and "plugin" not in self.notes["method"]:
-            presets.remove_experts(overlay)
-            adapter.model.rebuild()
-            adapter.memory().router_inputs.clear()
-        if adapter.config.new_experts:
-            if self._can_reuse_warm_up(source):
-                adapter.model.load_adapter(source.path / WARM_UP_FOLDER)
-            else:
-                warm_up = warm_up or adapter.start_warm_up(data, settings.warm_up_tokens, self.retains)
-                self.notes["warm_up"] = warm_up.run(parse_steps(settings.warm_up))
-            self.folder.save_overlay(adapter.model, WARM_UP_FOLDER)
-        self.folder.note(**self.notes)
+    def _prepare(self, model: OverlayModel, checkpoint: Path | None) -> OverlayTrainer:
+        settings, sample = self.settings, self.job.sample(PROFILE_TOKENS)
+        method = candidate_method(settings, self.retains)
+        configure(model.overlay, settings, method, lambda: measure_usage(Runner.base_of(model), sample))
+        model.rebuild()
+        trainer = self._trainer(model)
+        plan = trainer.prepare(self._start(checkpoint), chooses_method=settings.method == "auto")
+        if plan.warm_up is not None:
+            self.folder.save_overlay(model, WARM_UP_FOLDER)
+        decided = {"method": plan.choice.method, "choice": plan.choice.reason} if plan.choice else {"method": method}
+        self.decisions = decided | ({} if plan.warm_up is None else {"warm_up": plan.warm_up})
+        self.folder.note(**self.decisions)
         return trainer
 
-    @on_first_rank
-    def _can_reuse_warm_up(self, source: RunFolder) -> bool:
-        if "warm_up" not in self.notes:
-            return False
-        if damage := overlay_damage(source.path / WARM_UP_FOLDER):
-            say(f"Warming up again, since in {source.path / WARM_UP_FOLDER} {damage}.")
-        return not damage
+    def _trainer(self, model: OverlayModel) -> OverlayTrainer:
+        train, test = self.data.train, self.data.test
+        if self.objective == "sft":
+            return MoETrainer(model, self.args, train, test, self.encoder.tokenizer, job=self.job)
+        from moe_ft.training.preference import preference_trainer  # TRL is an extra
 
-    def _summary(self, trainer: MoETrainer) -> dict[str, Any]:
+        return preference_trainer(self.objective, model, self.args, self.job, train, test)
+
+    @on_first_rank
+    def _start(self, checkpoint: Path | None) -> Start:
+        """What the run that is resumed had already decided and warmed up."""
+        source = self.output.source or self.folder
+        notes, warmed = source.notes(), source.path / WARM_UP_FOLDER
+        choice = Choice(notes["method"], notes["choice"]) if "choice" in notes else None
+        if "warm_up" not in notes:
+            return Start(checkpoint, choice)
+        if damage := overlay_damage(warmed):
+            say(f"Warming up again, since in {warmed} {damage}.")
+        return Start(checkpoint, choice, notes["warm_up"], None if damage else warmed)
+
+    def _summary(self, trainer: OverlayTrainer) -> dict[str, Any]:
         state, budget = trainer.state, _find(trainer, ForgettingBudgetCallback)
+        losses = [entry["loss"] for entry in state.log_history if "loss" in entry]
         return {
-            "method": self.notes["method"],
-            "examples": len(self.train_data),
+            "method": self.decisions["method"],
+            "objective": self.objective,
+            "examples": len(self.data.train),
             "tokens": state.num_input_tokens_seen,
-            "first_step": trainer._initial_global_step,
+            "first_step": trainer.first_step,
             "steps": state.global_step,
-            "final_loss": next((entry["loss"] for entry in reversed(state.log_history) if "loss" in entry), None),
+            "final_loss": losses[-1] if losses else None,
             "peak_memory_bytes": max(ranks.from_all(hardware.peak_memory(self.args.device))),
-            "trainable_parameters": trainer.adapter.trainable_parameters,
-            "learning_rate": self.args.learning_rate,
-            "replay_samples": len(trainer.adapter.replay or ()),
-            "data_notes": self.train_data.notes,
+            "trainable_parameters": trainer.get_num_trainable_parameters(),
+            "learning_rate": trainer.learning_rate,
+            "replay_samples": trainer.plan.replay_samples if trainer.plan else 0,
+            "data_notes": self.data.train.notes,
             "sources": self.data.figures(),
-            "choice": self.notes.get("choice"),
-            "warm_up": self.notes.get("warm_up"),
+            "choice": self.decisions.get("choice"),
+            "warm_up": self.decisions.get("warm_up"),
             "budget": budget.outcome if budget else None,
         }
 
 
-def _find(trainer: MoETrainer, kind: type) -> Any:
+def _find(trainer: OverlayTrainer, kind: type[Callback]) -> Callback | None:
     return next((callback for callback in trainer.callback_handler.callbacks if isinstance(callback, kind)), None)

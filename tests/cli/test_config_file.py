@@ -6,7 +6,7 @@ import yaml
 from moe_ft import UserError
 from moe_ft.cli.parsing import build
 from moe_ft.cli.train import make_parser, parse, training_arguments
-from moe_ft.training.settings import RunSettings
+from moe_ft.settings import RunSettings
 from tests.conftest import cli
 
 RELEASED_RUN = Path(__file__).parent.parent / "training/saved_run"

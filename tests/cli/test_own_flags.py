@@ -4,8 +4,8 @@ import pytest
 
 from moe_ft.cli.parsing import build
 from moe_ft.cli.train import make_parser, parse, training_arguments
+from moe_ft.settings import RunSettings
 from moe_ft.training.flags.checks import check_flags
-from moe_ft.training.settings import RunSettings
 
 
 @pytest.mark.parametrize(

@@ -235,7 +235,7 @@ def test_flags_for_memory_and_loading_act(tmp_path, monkeypatch):
 def test_the_evaluation_batch_size_limits_a_pass(tmp_path):
     trainer, passes = make_trainer(tmp_path, chat_rows(7, seed=1), per_device_eval_batch_size=3), []
     whole = trainer.runner.mean_loss(trainer.eval_dataset)
-    trainer.adapter.layers[0].decoder.register_forward_hook(lambda *_: passes.append(1))
+    trainer.model.overlay.layers[0].decoder.register_forward_hook(lambda *_: passes.append(1))
     assert trainer.evaluate()["eval_loss"] == pytest.approx(whole) and len(passes) == 3
 
 

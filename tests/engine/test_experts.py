@@ -37,7 +37,7 @@ def check_against_stock(family, device="cpu", dtype=torch.float32, tolerance=1e-
         for name, matrix, update in zip(layer.expert_tensors, tensors, updates, strict=False)
     }
     expected = torch.func.functional_call(layer.experts, merged, (hidden, index, weights * keep))
-    actual = run_experts(layer, tensors, hidden, index, weights * keep, factors, range(8))
+    actual = run_experts(layer.experts, tensors, hidden, index, weights * keep, factors, range(8))
     leaves, direction = [hidden, weights, *tensors, *factors], torch.randn_like(expected)
     results = [(output, *torch.autograd.grad(output, leaves, direction)) for output in (actual, expected)]
     for got, wanted in zip(*results, strict=True):
@@ -73,7 +73,7 @@ def test_the_grouped_path_never_reads_from_the_device(monkeypatch):
     layer = find_layers(copy.deepcopy(tiny_model("gpt_oss")).to("meta", torch.bfloat16))[0]
     hidden, index, weights = routed("meta", torch.bfloat16)
     tensors = [getattr(layer.experts, name) for name in layer.expert_tensors]
-    run_experts(layer, tensors, hidden, index, weights).sum().backward()
+    run_experts(layer.experts, tensors, hidden, index, weights).sum().backward()
     assert hidden.grad.shape == hidden.shape
 
 
@@ -90,7 +90,7 @@ def test_only_the_pre_activation_is_kept_for_backward():
     hidden, index, weights = routed("cpu")
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor.numel()), lambda _: None):
-        run_experts(layer, [layer.experts.gate_up_proj, layer.experts.down_proj], hidden, index, weights)
+        run_experts(layer.experts, [layer.experts.gate_up_proj, layer.experts.down_proj], hidden, index, weights)
     assert sum(saved) == hidden.numel() + weights.numel() + index.numel() * 48
 
 

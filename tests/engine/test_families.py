@@ -1,8 +1,13 @@
+from pathlib import Path
+
 import pytest
 import torch
+import transformers
 from safetensors import safe_open
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
+from transformers.models.auto.configuration_auto import model_type_to_module_name
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from moe_ft import MoEAdapter, MoETrainer, MoETrainingArguments, UserError
 from moe_ft.anatomy.growth import weightless_model
@@ -20,6 +25,10 @@ from tests.tiny import (
     tiny_model,
 )
 
+# Tokens reach each other in these by other ways than plain attention. Every other family must pack.
+PADDED = """axk2 bailing_hybrid deepseek_v32 deepseek_v4 dots3_note_text glm_moe_dsa granitemoehybrid hy_v4
+inkling2_loop_text inkling2_text inkling_text jamba kimi_linear lara_mini lfm2_moe minimax nemotron_h
+qwen3_5_moe qwen3_5_moe_text qwen3_next qwen4_exp qwen4_exp_text qwen4_moe qwen4_moe_text zaya"""
 CLOSE = {"atol": 2e-4, "rtol": 1e-3}
 
 
@@ -57,6 +66,7 @@ def test_a_batch_gives_each_example_its_loss_alone(family):
     expected = plain_loss(model, examples).detach()
     adapter = MoEAdapter(model).add_lora()
     runner = Runner(adapter)
+    assert runner.traits.packs == (family not in PADDED.split())
     batch = runner.batch(examples)
     hidden, head = runner.forward(batch, labelled_only=True)
     loss = head.cross_entropy(hidden, batch.targets)
@@ -65,15 +75,11 @@ def test_a_batch_gives_each_example_its_loss_alone(family):
     assert not [name for _, name, tensor in adapter.model.overlay.items() if tensor.grad is None]
 
 
-def test_the_list_covers_sixty_families():
-    assert len(set(FAMILIES)) >= 60
-
-
-@pytest.mark.parametrize(
-    "family, packs", [("granitemoe", True), ("gpt_oss", True), ("jamba", False), ("minimax", False)]
-)
-def test_only_families_without_cross_talk_are_packed(family, packs):
-    assert Runner(tiny_model(family)).traits.packs is packs
+def test_every_family_with_the_experts_interface_is_tested():
+    sources = (Path(transformers.__file__).parent / "models").glob("*/modeling_*.py")
+    with_interface = {file.parent.name for file in sources if "@use_experts_implementation" in file.read_text()}
+    causal = {model_type_to_module_name(kind) for kind in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES}
+    assert with_interface & causal == {model_type_to_module_name(family) for family in FAMILIES}
 
 
 @pytest.mark.parametrize(

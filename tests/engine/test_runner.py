@@ -9,6 +9,7 @@ from moe_ft.anatomy.layers import find_layers
 from moe_ft.engine import head as head_module
 from moe_ft.engine import tiles
 from moe_ft.engine.runner import Runner
+from moe_ft.engine.state import set_token_budget
 from moe_ft.example import Example
 from tests.tiny import perturb, plain_loss, random_examples, tiny_model
 
@@ -22,8 +23,9 @@ def gradients(adapter, loss):
 
 def batched_losses(runner, examples):
     for batch in runner.batches(examples):
-        hidden, head = runner.forward(batch, labelled_only=True)
-        yield head.cross_entropy(hidden, batch.targets)
+        with runner.packing():
+            hidden, head = runner.forward(batch, labelled_only=True)
+            yield head.cross_entropy(hidden, batch.targets)
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -42,7 +44,8 @@ def test_packing_splitting_and_checkpointing_keep_the_gradient(family, seed, mon
     perturb(adapter.train_everything() if seed % 3 == 0 else adapter, 0.1)
     examples = random_examples(14, seed) * 2
     expected = gradients(adapter, [plain_loss(adapter.model, examples)])
-    runner = Runner(adapter, token_budget=[1000, 40][seed % 2])
+    set_token_budget(adapter, [1000, 40][seed % 2])
+    runner = Runner(adapter)
     if seed in (1, 2):
         adapter.model.activation_checkpointing_enable()
     adapter.model.train()

@@ -2,10 +2,14 @@ import pytest
 import torch
 
 from moe_ft import MoEAdapter, MoETrainer, MoETrainingArguments, load_examples, measure_forgetting
+from moe_ft.data.encoder import Encoder
 from moe_ft.engine.runner import Runner
-from moe_ft.methods.auto import choose_method
 from moe_ft.methods.presets import top_experts
+from moe_ft.retention import replay as replay_module
+from moe_ft.retention.job import Job
 from moe_ft.routing.usage import measure_usage
+from moe_ft.settings import RetentionSettings
+from moe_ft.training.prepare import prepare
 from tests.tiny import ROUTING_KINDS, tiny_model
 
 NEW = [str(7**power) for power in range(20, 60)]
@@ -17,10 +21,20 @@ OLD = [
 ]
 
 
-def prepared(family, tokenizer, replay=OLD):
-    adapter = MoEAdapter(tiny_model(family, hidden_size=64)).add_experts(2)
-    adapter.replay = list(load_examples(replay, tokenizer))
-    return adapter
+@pytest.fixture(autouse=True)
+def replay_is(monkeypatch, tokenizer):
+    """A random model writes noise, so ordinary text stands in for its samples."""
+
+    def use(rows):
+        monkeypatch.setattr(replay_module, "sample_replay", lambda *_: list(load_examples(rows, tokenizer)))
+        monkeypatch.setattr(replay_module, "unlike", lambda replay, _: replay)
+
+    use(OLD)
+    return use
+
+
+def prepared(family):
+    return MoEAdapter(tiny_model(family, hidden_size=64)).add_experts(2)
 
 
 def new_picks(adapter, tokenizer, rows):
@@ -30,7 +44,7 @@ def new_picks(adapter, tokenizer, rows):
 
 @pytest.mark.parametrize("family", ROUTING_KINDS)
 def test_new_experts_take_new_tokens_and_stay_out_of_the_way(family, tokenizer, tmp_path):
-    adapter = prepared(family, tokenizer)
+    adapter = prepared(family)
     figures = adapter.warm_up(NEW, tokenizer)
     assert figures["imitate"]["error_after"] < figures["imitate"]["error_before"]
     args = MoETrainingArguments(tmp_path, max_steps=15, learning_rate=3e-3, save_strategy="no", disable_tqdm=True)
@@ -44,7 +58,7 @@ def test_new_experts_take_new_tokens_and_stay_out_of_the_way(family, tokenizer, 
 
 def test_warm_up_forgets_less_than_cloning(tokenizer):
     def moved(**options):
-        adapter = prepared("granitemoe", tokenizer)
+        adapter = prepared("granitemoe")
         adapter.warm_up(NEW, tokenizer, **options)
         return measure_forgetting(adapter, tokenizer, {"old": OLD})["old"]["kl"]
 
@@ -52,17 +66,18 @@ def test_warm_up_forgets_less_than_cloning(tokenizer):
 
 
 @pytest.mark.parametrize("replay, method", [(OLD, "lora+plugin"), ([str(3**power) for power in range(40, 90)], "lora")])
-def test_auto_adds_experts_only_for_data_that_routers_can_tell_apart(replay, method, tokenizer):
+def test_auto_adds_experts_only_for_data_that_routers_can_tell_apart(replay, method, tokenizer, replay_is):
     new = load_examples([str(7**power) for power in range(400, 410)], tokenizer)  # long, so that end tokens are rare
-    warm_up = prepared("granitemoe", tokenizer, replay).start_warm_up(new)
-    chosen, reason = choose_method(warm_up, retains=True)
+    replay_is(replay)
+    model = prepared("granitemoe").add_lora().model
+    chosen, reason = prepare(model, Job(new, Encoder(tokenizer)), RetentionSettings(), chooses_method=True).choice
+    assert bool(model.overlay.config.new_experts) == ("plugin" in method)
     assert chosen == method and "% of the new tokens" in reason
 
 
 @pytest.mark.parametrize("layers, first_is_used", [(None, False), ("0-4", True)])
 def test_the_first_layers_stay_dormant_unless_chosen(layers, first_is_used, tokenizer):
     adapter = MoEAdapter(tiny_model(hidden_size=64, num_hidden_layers=6)).add_experts(2, layers=layers)
-    adapter.replay = list(load_examples(OLD, tokenizer))
     adapter.warm_up(NEW, tokenizer, steps=["rows"])
     assert new_picks(adapter, tokenizer, NEW).sum(1).bool().tolist()[:2] == [first_is_used, True]
 

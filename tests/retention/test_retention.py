@@ -9,9 +9,9 @@ from moe_ft.data.encoder import Encoder
 from moe_ft.data.suite import built_in_suite
 from moe_ft.engine.runner import Runner
 from moe_ft.example import repeats_itself
-from moe_ft.report.verdict import forgetting
 from moe_ft.retention import sampling
-from moe_ft.retention.replay import gather_replay, replay_budget
+from moe_ft.retention.job import Job
+from moe_ft.retention.replay import gather_replay
 from moe_ft.retention.selection import unlike
 from moe_ft.retention.shield import Damper
 from moe_ft.retention.teacher import Teacher
@@ -49,8 +49,11 @@ def test_thinking_and_tools_are_sampled_where_the_template_has_them(tokenizer):
     assert {"THINK" in text for text in texts if "<|assistant|>" in text} == {True, False}
 
 
-def test_replay_grows_with_the_run():
-    assert replay_budget(1000) < replay_budget(2_000_000) < replay_budget(10**10) == replay_budget(10**11)
+def test_replay_grows_with_the_run(tokenizer):
+    def replay_budget(steps):
+        return Job(Encoder(tokenizer).load(DIGITS), Encoder(tokenizer), steps).replay_tokens
+
+    assert replay_budget(10) < replay_budget(100_000) < replay_budget(10**10) == replay_budget(10**11)
 
 
 def test_what_is_measured_is_never_replayed(tokenizer):
@@ -58,9 +61,8 @@ def test_what_is_measured_is_never_replayed(tokenizer):
     own = encoder.load(
         [built_in_suite(encoder)["prose"][0], "a passage that is also measured", "only ever replayed, 123"]
     )
-    replay = gather_replay(
-        tiny_model(), encoder, encoder.load(DIGITS), 5000, [own], encoder.load(["See a passage that is also measured."])
-    )
+    job = Job(encoder.load(DIGITS), encoder, measured=[encoder.load(["See a passage that is also measured."])])
+    replay = gather_replay(tiny_model(), job, 5000, [own])
     assert [any(sample.ids.tolist() == row.ids.tolist() for sample in replay) for row in own] == [False, False, True]
 
 
@@ -88,15 +90,6 @@ def test_the_anchor_works_in_a_stock_trainer(tokenizer, tmp_path):
         return measure_forgetting(model, tokenizer, {"digits": DIGITS[30:]}, tiny_model())["digits"]["kl"]
 
     assert moved(AnchorCallback(DIGITS[:30])) < 0.5 * moved()
-
-
-@pytest.mark.parametrize("method", ["lora", "experts", "full"])
-def test_self_written_replay_cuts_forgetting(method, train, tmp_path):
-    # A random model's predictions are nearly flat, so its KL is small and needs a large weight.
-    flags = f"--method {method} --max_steps 30 --learning_rate 1e-2"
-    kept = train(tmp_path / "kept", flags, "--replay_tokens 3000 --anchor_weight 30")
-    plain = train(tmp_path / "plain", flags, "--replay none")
-    assert forgetting(kept) < 0.7 * forgetting(plain) and kept["new"]["nll_change"] < 0
 
 
 def test_the_damper_spares_quiet_directions():

@@ -9,8 +9,9 @@ from pathlib import Path
 import torch
 
 from moe_ft import ranks
-from moe_ft.training import checkpoints, save_triggers
+from moe_ft.training import save_triggers
 from moe_ft.training.folder import replacing
+from moe_ft.training.overlay_trainer import OverlayTrainer
 from moe_ft.training.trainer import MoETrainer
 
 
@@ -30,15 +31,15 @@ def signal_at(number, step):
 
 
 def kill_while_saving(step):
-    original = checkpoints._write
+    original = OverlayTrainer.save_stock_checkpoint
 
-    def write(trainer, folder):
-        original(trainer, folder)
+    def write(trainer):
+        original(trainer)
         if trainer.state.global_step == step:
             ranks.barrier()
             os.kill(os.getpid(), signal.SIGKILL)
 
-    checkpoints._write = write
+    OverlayTrainer.save_stock_checkpoint = write
 
 
 def kill_after_removing(count):
@@ -100,7 +101,7 @@ def require_half_of_each_expert_stack():
         trained = [
             tensor for piece, _, tensor in trainer.model.overlay.items() if piece == "selected" and len(tensor) == 8
         ]
-        for stack in (*(layer.experts.down_proj for layer in trainer.adapter.layers), *trained):
+        for stack in (*(layer.experts.down_proj for layer in trainer.model.overlay.layers), *trained):
             assert 2 * stack.to_local().numel() == stack.numel()
 
     _before_step(0, check)

@@ -12,7 +12,7 @@ from transformers import TrainerCallback
 from moe_ft import MoEAdapter, UserError
 from moe_ft.cli.parsing import build
 from moe_ft.cli.train import make_parser, parse, training_arguments
-from moe_ft.training.settings import RunSettings
+from moe_ft.settings import RunSettings
 from moe_ft.workflows.train import Run
 from tests.conftest import cli, train_flags
 from tests.training import faults

@@ -186,6 +186,13 @@ def _repeats(value: Json, conversation: Conversation) -> bool:
     return is_a_turn or requests[0] in copy
 
 
+def is_empty(record: Record) -> bool:
+    """Whether a row was blank, or lacks its answer."""
+    if isinstance(record, Conversation):
+        return not any(turn.is_answer for turn in record.turns)
+    return isinstance(record, Text) and not any(text.strip() for text, _ in record.segments)
+
+
 def sft_conversation(record: Record) -> Conversation | None:
     """The conversation that a record offers to imitate, which is without an answer if that was rated as bad."""
     if isinstance(record, Preference):

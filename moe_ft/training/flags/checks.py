@@ -1,17 +1,18 @@
 """Refuses flags that could not act, before any weights load."""
 
+from importlib.util import find_spec
+
 from moe_ft import ranks
 from moe_ft.anatomy.layers import choose_layers
 from moe_ft.errors import UserError
-from moe_ft.methods.warm_up import parse_steps
 from moe_ft.progress import say
+from moe_ft.settings import LoadSettings, RunSettings
 from moe_ft.training.arguments import MoETrainingArguments
 from moe_ft.training.batches import batches_per_epoch
 from moe_ft.training.flags import rules as flag_rules
 from moe_ft.training.flags import trials
 from moe_ft.training.flags.idle import changed_values, refuse_idle
 from moe_ft.training.planning import Planner
-from moe_ft.training.settings import LoadSettings, RunSettings
 
 _METHODS_WITH_WHOLE_EXPERTS = {"experts", "last", "full"}
 
@@ -28,7 +29,6 @@ def check_flags(settings: RunSettings, args: MoETrainingArguments) -> None:
 
 def check_combinations(settings: RunSettings, args: MoETrainingArguments) -> None:
     """The part of `check_flags` that holds on any machine, which is all that `plan` can judge."""
-    parse_steps(settings.warm_up)
     if settings.sharded and (settings.quantize or settings.tasks or args.fp16):
         raise UserError("--quantize, --tasks and --fp16 do not work on a sharded model. Drop them, or use DDP.")
     if args.push_to_hub and args.hub_format == "peft" and (settings.method != "lora" or settings.router == "train"):
@@ -42,6 +42,7 @@ def check_combinations(settings: RunSettings, args: MoETrainingArguments) -> Non
 def check_arguments(args: MoETrainingArguments) -> None:
     """The part of `check_flags` that concerns MoETrainer, which Python callers reach without the command."""
     _check_trainer_combinations(args)
+    refuse_idle(flag_rules.objective_rules("sft", args), changed_values(args), args.recorded_flags)
     _check_on_this_machine(args)
 
 
@@ -59,6 +60,22 @@ def check_data(args: MoETrainingArguments, row_count: int, has_eval_data: bool) 
             f"takes {args.per_device_train_batch_size * ranks.world_size()}. Drop that flag, or lower "
             "--per_device_train_batch_size."
         )
+
+
+def check_objective(objective: str, settings: RunSettings, args: MoETrainingArguments) -> None:
+    """For when the data has shown the objective."""
+    for note in refuse_idle(flag_rules.objective_rules(objective, args), changed_values(args), args.recorded_flags):
+        say(note)
+    if objective == "sft":
+        return
+    if not find_spec("trl"):
+        raise UserError(
+            f"This data trains with {objective}, which needs TRL. Install moe_ft with its `preference` extra."
+        )
+    if settings.sharded:
+        raise UserError(f"{objective} does not work with --fsdp_size or --ep_size. Use DDP, or --quantize.")
+    if objective == "kto" and args.per_device_train_batch_size < 2:
+        raise UserError("kto compares the rows of a batch, so --per_device_train_batch_size must be at least 2.")
 
 
 def check_processes(settings: LoadSettings) -> None:

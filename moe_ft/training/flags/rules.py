@@ -2,12 +2,11 @@
 
 from pathlib import Path
 
-from transformers.trainer_pt_utils import AcceleratorConfig
-
+from moe_ft.compat import AcceleratorConfig
+from moe_ft.settings import EvalSettings, RunSettings
 from moe_ft.training.arguments import MoETrainingArguments
 from moe_ft.training.configure import candidate_method
 from moe_ft.training.flags.idle import Idle
-from moe_ft.training.settings import EvalSettings, RunSettings
 
 _SCHEDULES_WITHOUT_WARMUP = ("constant", "reduce_lr_on_plateau", "greedy")
 _SCHEDULES_WITHOUT_OPTIONS = ("constant", "constant_with_warmup")
@@ -32,6 +31,15 @@ def method_rules(settings: RunSettings, retains: bool) -> list[Idle]:
         ),
         Idle("new_experts warm_up warm_up_tokens", "plugin" not in methods, f"{under}; it is for plugin"),
         Idle("last_layers", "last" not in methods, f"{under}; it is for last"),
+    ]
+
+
+def objective_rules(objective: str, args: MoETrainingArguments) -> list[Idle]:
+    under = f"under the objective {objective}"
+    return [
+        Idle("beta", objective == "sft", f"{under}; it is for dpo and kto"),
+        Idle("train_sampling_strategy data_seed", objective == "kto", f"{under}, which shuffles once by --seed"),
+        Idle("train_sampling_strategy", objective == "dpo" and args.train_sampling_strategy != "sequential", under),
     ]
 
 

@@ -9,6 +9,7 @@ from safetensors import SafetensorError, safe_open
 from transformers.trainer import SCALER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME
 
 from moe_ft import ranks
+from moe_ft.overlay.reference import REFERENCE_FILE
 from moe_ft.training.folder.names import optimizer_file, overlay_files
 
 
@@ -22,6 +23,7 @@ def checkpoint_damage(folder: Path, sharded: bool, has_scaler: bool) -> str | No
     names = [*overlay_files(), TRAINER_STATE_NAME, *(optimizer_file(rank, sharded) for rank in every_rank)]
     names += [f"rng_state_{rank}.pth" for rank in every_rank] if len(every_rank) > 1 else ["rng_state.pth"]
     names += [SCHEDULER_NAME, SCALER_NAME] if has_scaler else [SCHEDULER_NAME]
+    names += [REFERENCE_FILE] if (folder / REFERENCE_FILE).exists() else []
     return _damage(folder, names)
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from moe_ft.errors import UserError
 from moe_ft.files import PathLike, real_path
 from moe_ft.overlay.config import OverlayConfig, is_overlay
-from moe_ft.training.settings import EvalSettings
+from moe_ft.settings import EvalSettings
 
 # Each holds one source or a list of them. Those that are no path, such as Hub ids, drop out.
 _INPUT_SETTINGS = ("model", "data", "eval_data", "replay", "chat_template", "earlier_runs", "metrics", "tasks")

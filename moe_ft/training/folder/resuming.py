@@ -8,11 +8,11 @@ from moe_ft.errors import UserError
 from moe_ft.files import json_or_none, real_path
 from moe_ft.first_rank import on_first_rank
 from moe_ft.overlay.config import OverlayConfig
+from moe_ft.settings import DataSettings, EvalSettings, RunSettings
 from moe_ft.training.arguments import MoETrainingArguments
 from moe_ft.training.folder.damage import overlay_damage
 from moe_ft.training.folder.names import REPORT_DATA
 from moe_ft.training.folder.run import RunFolder
-from moe_ft.training.settings import DataSettings, EvalSettings, RunSettings
 
 _UNSAVED = ("resume_from_checkpoint", "overwrite", "hub_token", "local_rank")
 # These change what is written or shown, not what is learned. Data is compared by content instead of by path.
@@ -22,7 +22,7 @@ _FREE_PREFIXES = (
 )  # fmt: skip
 _NEVER_FREE = ("data_seed", "data_weights", "dataloader_drop_last")
 # These act through the examples alone, so they are named only to explain a change in those.
-_SHAPING_DATA = set(DataSettings.__annotations__) - {"template_date"}
+_SHAPING_DATA = {*DataSettings.__annotations__, "objective"} - {"template_date"}
 _LENGTHS = ("max_steps", "num_train_epochs")
 _RESULT_KEYS = ("training", "history", "training_hit_rate")
 

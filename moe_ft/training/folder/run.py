@@ -70,7 +70,7 @@ class RunFolder:
 
     def save_overlay(self, model: OverlayModel, subfolder: str = "") -> None:
         self.claim(*overlay_files(subfolder))
-        model.save_pretrained(self.path / subfolder)
+        model.overlay.save(self.path / subfolder)
 
     def notes(self) -> dict[str, Any]:
         file = self.path / NOTES_FILE

@@ -7,6 +7,7 @@ from typing import Any
 from moe_ft.errors import UserError
 
 METHODS = ("lora", "plugin", "experts", "last", "full", "shared")
+WARM_UP_STEPS = ("rows", "imitate", "task")
 
 
 def option(default: Any, text: str, *choices: str) -> Any:
@@ -111,6 +112,9 @@ class SourceSettings:
     data_weights: list[float] = option(
         [], "Each source's share of the rows, reached by repeating; by default its size."
     )
+    objective: str = option(
+        "auto", "Imitate answers, or learn from pairs or ratings; auto goes by the data.", "auto", "sft", "dpo", "kto"
+    )
 
 
 @dataclass
@@ -126,8 +130,6 @@ class RunSettings(EvalSettings, SourceSettings, LoadSettings):
     expert_score: str = option("picks", "What that share is of.", "picks", "gate")
     experts: list[str] = option([], "The experts to train instead, as LAYER:ID,ID, or ID,ID for every layer.")
     new_experts: int | None = option(None, "Plug-in experts to add to each layer; by default 2, or one for each group.")
-    warm_up: str = option("rows+imitate+task", "Warm-up steps for plug-in experts, or none.")
-    warm_up_tokens: int = option(2048, "New-domain tokens that warm-up fits on.")
     last_layers: int = option(2, "How many layers `last` trains.")
     keep_expert_count: bool = option(False, "Never add experts, so that the result serves wherever the base does.")
     domain_name: str | None = option(None, "This domain's name in later runs' reports; by default the run folder's.")
@@ -135,7 +137,7 @@ class RunSettings(EvalSettings, SourceSettings, LoadSettings):
     report: bool = option(True, "Evaluate after training. With false, every row trains.")
 
     def __post_init__(self) -> None:
-        require_positive(self, "lora_rank", "lora_alpha", "new_experts", "last_layers", "warm_up_tokens")
+        require_positive(self, "lora_rank", "lora_alpha", "new_experts", "last_layers")
         require_range(self, ("top_p", "lora_top_p"), lambda share: 0 < share <= 1, "above 0 and at most 1")
         require_choices(self)
         LoadSettings.__post_init__(self)
@@ -147,15 +149,46 @@ class RunSettings(EvalSettings, SourceSettings, LoadSettings):
 
 
 @dataclass
-class TrainerOptions(DataSettings):
-    token_budget: int | None = option(None, "Most tokens in one pass. Larger steps are split, with the same gradient.")
-    overwrite: bool = option(False, "Replace an earlier run in --output_dir.")
-    save_minutes: float = option(14.0, "Also save a checkpoint when this many minutes have passed since the last.")
+class RetentionSettings:
+    """What preparation takes, and so the options of `protect`."""
+
     replay: str = option("self", "What retention trains on: self, none, or a file to add to the self-written samples.")
     replay_tokens: int | None = option(None, "How many tokens to sample; by default this grows with the run.")
     anchor_weight: float = option(4.0, "Weight of the KL loss to the base on replay.")
     shield: bool = option(True, "Keep LoRA updates out of the directions that replay uses most.")
     max_forgetting: float | None = option(None, "Steer the anchor and keep the best checkpoint within this KL.")
+    warm_up: str = option("+".join(WARM_UP_STEPS), "Warm-up steps for plug-in experts, or none.")
+    warm_up_tokens: int = option(2048, "New-domain tokens that warm-up fits on.")
+    token_budget: int | None = option(None, "Most tokens in one pass. Larger steps are split, with the same gradient.")
+
+    @property
+    def retains(self) -> bool:
+        return self.replay != "none"
+
+    def retention(self) -> "RetentionSettings":
+        """These settings alone, out of a larger set."""
+        return RetentionSettings(**{item.name: getattr(self, item.name) for item in fields(RetentionSettings)})
+
+    def check(self) -> None:
+        require_positive(self, "replay_tokens", "max_forgetting", "warm_up_tokens", "token_budget")
+        require_not_negative(self, "anchor_weight")
+        if self.max_forgetting and not (self.retains and self.anchor_weight):
+            raise UserError("--max_forgetting steers the anchor, so it needs replay and an --anchor_weight above 0.")
+        if not set(self.warm_up_steps) <= set(WARM_UP_STEPS):
+            raise UserError(
+                f"--warm_up is none, or some of {', '.join(WARM_UP_STEPS)} joined by +; not {self.warm_up}."
+            )
+
+    @property
+    def warm_up_steps(self) -> list[str]:
+        return [] if self.warm_up == "none" else self.warm_up.split("+")
+
+
+@dataclass
+class TrainerOptions(RetentionSettings, DataSettings):
+    beta: float = option(0.1, "For dpo and kto: how closely the model is held to its reference.")
+    overwrite: bool = option(False, "Replace an earlier run in --output_dir.")
+    save_minutes: float = option(14.0, "Also save a checkpoint when this many minutes have passed since the last.")
     forgetting_steps: int | None = option(None, "Measure and log forgetting every this many steps.")
     stop_at_forgetting: float | None = option(None, "Stop when that measure passes this KL.")
     router_unfreeze_at: float = option(0, "Step, or share of the run, at which routers start to train.")

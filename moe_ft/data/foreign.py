@@ -1,0 +1,71 @@
+"""Reads a sample of another trainer's data set, in the form that the trainer has given it."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from itertools import islice
+
+import numpy as np
+
+from moe_ft.data.conversation import Json
+from moe_ft.data.encoder import Encoder
+from moe_ft.data.examples import Examples, NothingUsable
+from moe_ft.data.layouts.fields import Fields, listed
+from moe_ft.data.layouts.tokenised import read_tokenised
+from moe_ft.errors import UserError
+from moe_ft.example import Example
+
+Collator = Callable[[list[Json]], Mapping[str, Json]]
+_MOST_ROWS = 2000
+
+
+def sample_examples(dataset: Json, encoder: Encoder, collator: Collator | None) -> tuple[Examples, bool]:
+    """The examples, and whether they have answers to imitate."""
+    if isinstance(dataset, Examples):
+        return dataset, True
+    rows = list(_some_rows(dataset))
+    are_prompts = bool(rows) and all(_is_bare_prompt(row) for row in rows)
+    examples = (_prompt(row, encoder) for row in rows) if are_prompts else _examples(rows, collator)
+    try:
+        return Examples.store(example for example in examples if example.label_count), not are_prompts
+    except NothingUsable:
+        raise UserError("Retention found no labelled tokens in the trainer's train_dataset.") from None
+
+
+def _some_rows(dataset: Json) -> Iterable[Json]:
+    if not (isinstance(dataset, Sized) and hasattr(dataset, "__getitem__")):
+        return islice(dataset or (), _MOST_ROWS)
+    chosen = np.random.default_rng(0).choice(len(dataset), min(len(dataset), _MOST_ROWS), replace=False)
+    return (dataset[int(place)] for place in np.sort(chosen))
+
+
+def _is_bare_prompt(row: Json) -> bool:
+    return isinstance(row, Mapping) and "prompt" in row and not {"input_ids", "prompt_ids"} & set(row)
+
+
+def _prompt(row: Mapping[str, Json], encoder: Encoder) -> Example:
+    """With its last token standing in for an answer."""
+    is_text = isinstance(row["prompt"], str)
+    text = row["prompt"] if is_text else encoder.chat.render(row["prompt"], prompt=True)
+    ids = [*(encoder.tokens.opening if is_text else ()), *encoder.tokens.encode(text)]
+    return Example.of(ids, start=len(ids) - 1)
+
+
+def _examples(rows: list[Json], collator: Collator | None) -> Iterator[Example]:
+    for row in rows:
+        if isinstance(row, Mapping) and "prompt_ids" in row:  # DPO and KTO
+            answer = row["chosen_ids"] if "chosen_ids" in row else row["completion_ids"]
+            yield Example.of([*row["prompt_ids"], *answer], start=len(row["prompt_ids"]))
+            continue
+        if not (isinstance(row, Mapping) and "input_ids" in row):
+            batch = collator([row]) if collator else {}
+            if "input_ids" not in batch:
+                raise UserError(
+                    "Retention cannot find `input_ids` in the trainer's rows, or in what its collator gives."
+                )
+            row = {name: batch[name][0] for name in ("input_ids", "labels", "attention_mask") if name in batch}
+        fields = Fields(row)
+        lengths = listed(np.asarray(fields.take("seq_lengths") or []).tolist())
+        fields.take("position_ids")
+        whole = read_tokenised(fields)
+        cuts = np.cumsum(lengths[:-1], dtype=int)  # TRL packs several examples into a row
+        for ids, labelled in zip(np.split(whole.ids, cuts), np.split(whole.labelled, cuts), strict=True):
+            yield Example(ids, labelled & (np.arange(len(ids)) > 0))

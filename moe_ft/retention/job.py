@@ -1,0 +1,67 @@
+"""What a run is about to learn, and the amounts of retention that follow from its size."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from transformers import PreTrainedTokenizerBase, TrainingArguments
+
+from moe_ft.data.encoder import Encoder
+from moe_ft.data.examples import Examples
+from moe_ft.data.foreign import Collator, sample_examples
+from moe_ft.errors import UserError
+from moe_ft.example import Example, shared_length, take_tokens
+
+MIN_REPLAY_TOKENS, MAX_REPLAY_TOKENS = 10_000, 500_000
+_REPLAY_SHARE = 0.04
+# Anchor tokens over the run: a share of the training tokens, but short runs can afford more.
+_ANCHOR_SHARE, _SHORT_RUN_ANCHOR_TOKENS = 0.15, 10_000
+_PREFIX_SAMPLE = 64
+
+
+@dataclass(frozen=True)
+class Job:
+    examples: Examples  # the training data, or a fair sample of it
+    encoder: Encoder
+    steps: int = 1
+    rows_per_step: int = 1
+    seed: int = 0
+    has_answers: bool = True  # False for prompts alone, as in reinforcement learning
+    earlier_domains: Sequence[Examples] = ()  # replayed too
+    measured: Sequence[Examples] = ()  # never replayed
+
+    @classmethod
+    def of_trainer(
+        cls,
+        dataset: object,
+        tokenizer: PreTrainedTokenizerBase | None,
+        collator: Collator | None,
+        args: TrainingArguments,
+        steps: int,
+    ) -> "Job":
+        """From what any trainer holds."""
+        if tokenizer is None:
+            raise UserError("Retention needs the tokenizer. Give it to the trainer as processing_class.")
+        encoder = Encoder(tokenizer, date=getattr(args, "template_date", None))
+        examples, has_answers = sample_examples(dataset, encoder, collator)
+        rows = args.per_device_train_batch_size * args.gradient_accumulation_steps * args.world_size
+        return cls(examples, encoder, steps, rows, args.seed, has_answers)
+
+    @property
+    def tokens(self) -> int:
+        """About how many the run will compute, once the start that all examples share is left out."""
+        sample = self.examples.shuffled()[:_PREFIX_SAMPLE]
+        shared = min(shared_length(example.ids, sample[0].ids) for example in sample) if len(sample) > 1 else 0
+        rows = self.steps * min(self.rows_per_step, self.examples.row_count)
+        return int(rows * max(self.examples.row_lengths.mean() - shared, 1))
+
+    @property
+    def replay_tokens(self) -> int:
+        """Replay grows with the run, so that a long run does not learn a small sample by heart."""
+        return int(min(max(_REPLAY_SHARE * self.tokens, MIN_REPLAY_TOKENS), MAX_REPLAY_TOKENS))
+
+    @property
+    def anchor_tokens(self) -> float:
+        return max(_ANCHOR_SHARE * self.tokens, min(_SHORT_RUN_ANCHOR_TOKENS, self.tokens / 2))
+
+    def sample(self, tokens: int) -> list[Example]:
+        return take_tokens(self.examples.shuffled(), tokens)

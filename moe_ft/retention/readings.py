@@ -1,0 +1,56 @@
+"""What one pass of the reference model over the replay leaves for the rest of the run."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+
+import numpy as np
+from torch import Tensor
+
+from moe_ft.engine.runner import Runner
+from moe_ft.errors import UserError
+from moe_ft.example import Example
+from moe_ft.overlay.model import OverlayModel
+from moe_ft.retention.lora_pairs import LoraPair
+from moe_ft.retention.shield import Damper, capture_lora_inputs
+from moe_ft.retention.teacher import Teacher
+from moe_ft.routing.capture import RouterInputs, capture_router_inputs
+
+_HELD_OUT_SHARE = 0.08
+_MAX_HELD_OUT = 64
+
+
+@dataclass(frozen=True)
+class ReplayReadings:
+    anchor: Teacher
+    held_out: Teacher  # never trained on: it judges forgetting during training
+    router_inputs: dict[int, RouterInputs] = field(default_factory=dict)
+    dampers: dict[str, Damper] = field(default_factory=dict)
+
+
+def read_replay(
+    teacher: Runner, replay: Sequence[Example], shielded: Sequence[LoraPair] = (), grown: OverlayModel | None = None
+) -> ReplayReadings:
+    """`grown` is the teacher's model, if its routers' inputs are wanted for plug-in experts."""
+    if len(replay) < 2:
+        raise UserError("Fewer than two replay samples are left. Raise --replay_tokens, or pass --replay FILE or none.")
+    shuffled = [replay[place] for place in np.random.default_rng(0).permutation(len(replay))]
+    held = min(max(round(len(replay) * _HELD_OUT_SHARE), 1), _MAX_HELD_OUT)
+    held_out, trained = Teacher.record(teacher, shuffled[:held]), shuffled[held:]
+    tokens = sum(int((batch.uses > 0).sum()) for batch in teacher.batches(trained))
+    router_inputs: dict[int, RouterInputs] = {}
+    lora_inputs: dict[tuple[str, ...], Tensor] = {}
+    with ExitStack() as captures:
+        if grown and grown.reference.anchors_to_base:
+            # The capture has its own way of giving the base's function, so one pass serves both.
+            router_inputs, teacher = captures.enter_context(capture_router_inputs(grown, tokens)), Runner(grown)
+        elif grown:
+            with capture_router_inputs(grown, tokens) as router_inputs:
+                Runner(grown).run(trained, "Reading routers")
+        if shielded:
+            lora_inputs = captures.enter_context(capture_lora_inputs(shielded, tokens))
+        anchor = Teacher.record(teacher, trained, "Reading replay")
+    dampers: dict[str, Damper] = {}
+    for names in list(lora_inputs):
+        dampers |= dict.fromkeys(names, Damper.fit(lora_inputs.pop(names).to(teacher.device)))
+    return ReplayReadings(anchor, held_out, router_inputs, dampers)

@@ -1,0 +1,80 @@
+"""Gives any Trainer the retention that MoETrainer has."""
+
+from dataclasses import fields, replace
+from functools import wraps
+from pathlib import Path
+from typing import TypeVar
+
+from peft.tuners.lora import LoraLayer
+from transformers import Trainer
+from transformers.trainer_utils import TrainOutput, get_last_checkpoint
+
+from moe_ft.anatomy.layers import stock_model
+from moe_ft.engine.state import set_token_budget
+from moe_ft.errors import UserError
+from moe_ft.overlay.model import overlay_model_of
+from moe_ft.progress import phases
+from moe_ft.retention.job import Job
+from moe_ft.settings import RetentionSettings
+from moe_ft.training.overlay_trainer import OverlayTrainer, install
+from moe_ft.training.prepare import Start, expected_work, prepare
+
+AnyTrainer = TypeVar("AnyTrainer", bound=Trainer)
+
+
+def protect(trainer: AnyTrainer, **options: object) -> AnyTrainer:
+    """Hold the trainer's model to what it can do when `train()` is first called, and return the trainer.
+
+    The model is an `MoEAdapter`'s, a PEFT LoRA model, or a plain one. The `options` are `replay`, `replay_tokens`,
+    `anchor_weight`, `shield`, `max_forgetting`, `warm_up`, `warm_up_tokens` and `token_budget`.
+    """
+    known = [item.name for item in fields(RetentionSettings)]
+    if unknown := sorted(set(options) - set(known)):
+        raise UserError(f"protect has no option {unknown[0]}. Its options are {', '.join(known)}.")
+    settings = replace(RetentionSettings(), **options)  # type: ignore[arg-type]
+    settings.check()
+    _require_supported(trainer, settings)
+    train, is_prepared = trainer.train, False
+
+    @wraps(train)
+    def prepare_and_train(
+        resume_from_checkpoint: str | bool | None = None, *rest: object, **more: object
+    ) -> TrainOutput:
+        nonlocal is_prepared
+        if not is_prepared:
+            _prepare(trainer, settings, resume_from_checkpoint)
+            is_prepared = True
+        return train(resume_from_checkpoint, *rest, **more)
+
+    vars(trainer)["train"] = prepare_and_train
+    return trainer
+
+
+def _require_supported(trainer: Trainer, settings: RetentionSettings) -> None:
+    if not isinstance(trainer, Trainer):
+        raise UserError(f"protect takes a Trainer, not {type(trainer).__name__}.")
+    if isinstance(trainer, OverlayTrainer):
+        raise UserError("MoETrainer retains by itself. Give the options to MoETrainingArguments.")
+    if "train" in vars(trainer):
+        raise UserError("This trainer is already protected.")
+    if trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled or trainer.model_init:
+        raise UserError("protect does not work with FSDP, DeepSpeed or model_init. Use DDP, or MoETrainer's sharding.")
+    if trainer.processing_class is None:
+        raise UserError("protect needs the tokenizer. Give it to the trainer as processing_class.")
+    if isinstance(stock_model(trainer.model).get_output_embeddings(), LoraLayer):
+        raise UserError("protect cannot follow LoRA on the output head. Leave lm_head out of target_modules.")
+    if settings.max_forgetting and not overlay_model_of(trainer.model):
+        raise UserError("max_forgetting goes back to an earlier overlay, so it needs a model from MoEAdapter.")
+
+
+def _prepare(trainer: Trainer, settings: RetentionSettings, resume: str | bool | None) -> None:
+    args, model = trainer.args, trainer.model
+    checkpoint = get_last_checkpoint(args.output_dir) if resume is True else resume
+    *_, steps = trainer.set_initial_training_values(args, trainer.get_train_dataloader())
+    job = Job.of_trainer(trainer.train_dataset, trainer.processing_class, trainer.data_collator, args, steps)
+    wrapped = overlay_model_of(model)
+    warms_up = wrapped is not None and wrapped.overlay.config.new_experts > 0
+    set_token_budget(model, settings.token_budget)
+    with phases(expected_work(job, settings, warms_up), plain=args.disable_tqdm):
+        plan = prepare(model, job, settings, start=Start(Path(checkpoint) if checkpoint else None))
+    install(plan, trainer)

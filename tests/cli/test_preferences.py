@@ -1,0 +1,79 @@
+import json
+import signal
+from functools import partial
+
+import pytest
+from transformers import AutoModelForCausalLM
+
+from tests.conftest import cli, train_flags
+from tests.tiny import chat_rows, write_rows
+from tests.training import faults
+from tests.training.processes import run
+from tests.training.runs import RESUME, assert_identical
+
+PAIRS = [{"prompt": row["prompt"], "chosen": "yes", "rejected": "no"} for row in chat_rows()]
+RATED = [
+    {"prompt": row["prompt"], "completion": ("no", "yes")[n % 3 > 0], "label": n % 3 > 0}
+    for n, row in enumerate(chat_rows(90))
+]
+LEARN = "--method lora --learning_rate 1e-2 --logging_steps 1"
+
+
+@pytest.fixture
+def pairs(tmp_path):
+    return write_rows(tmp_path / "pairs.jsonl", PAIRS)
+
+
+@pytest.mark.parametrize("rows, objective", [(PAIRS, "dpo"), (RATED, "kto")])
+def test_preferences_are_recognised_learned_reported_and_exported(rows, objective, train, tmp_path, capsys):
+    data = write_rows(tmp_path / "rows.jsonl", rows)
+    report = train(tmp_path / "run", LEARN, "--max_steps 10 --eval_strategy steps --eval_steps 5", data=data)
+    assert report["training"]["objective"] == objective and report["training"]["tokens"] > 0
+    assert report["preference"]["accuracy"] == 1 and report["preference"]["margin"] > 0
+    assert "learned the preference" in capsys.readouterr().out
+    assert all(any(key in entry for entry in report["history"]) for key in ("anchor/kl", "eval_loss"))
+    assert "Preference accuracy" in (tmp_path / "run/report.html").read_text()
+    assert not list((tmp_path / "run").rglob("README.md")) + list((tmp_path / "run").rglob("training_args.bin"))
+    assert cli("export", tmp_path / "run", "--to", tmp_path / "export") == 0
+    assert AutoModelForCausalLM.from_pretrained(tmp_path / "export").config.num_local_experts == 8
+    assert (
+        cli("eval --model", tmp_path / "run", "--eval_data", data, "--eval_tokens 50 --output_dir", tmp_path / "e") == 0
+    )
+    assert json.loads((tmp_path / "e/report.json").read_text())["preference"]["accuracy"] == 1
+
+
+def test_dpo_after_a_run_starts_from_a_margin_of_zero(finished_run, pairs, train, tmp_path):
+    history = train(tmp_path / "run", "--logging_steps 1", model=finished_run, data=pairs)["history"]
+    assert history[0]["rewards/margins"] == pytest.approx(0, abs=1e-5)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_killed_dpo_run_ends_like_an_unbroken_one(ranks, base, pairs, tmp_path):
+    def command(name, *more):
+        return train_flags(base, pairs, tmp_path / name, "--method lora+plugin --report false --save_steps 2", *more)
+
+    run(command("whole"), tmp_path / "whole.log", ranks)
+    run(command("broken"), tmp_path / "broken.log", ranks, partial(faults.kill_while_saving, 4), -signal.SIGKILL)
+    run(command("broken", RESUME), tmp_path / "resumed.log", ranks)
+    assert_identical(tmp_path / "whole", tmp_path / "broken")
+
+
+def test_data_shows_a_rejected_answer_as_such(base, pairs, capsys):
+    assert cli("data --model", base, "--data", pairs, "--json --show 2") == 0
+    chosen, rejected = json.loads(capsys.readouterr().out)["examples"]
+    assert (chosen["trained"], rejected["trained"], rejected["rejected"]) == (["yes<|end|>"], [], ["no<|end|>"])
+
+
+def test_sft_on_pairs_imitates_the_chosen_answers(pairs, train, tmp_path):
+    report = train(tmp_path / "run", "--objective sft --replay none", data=pairs)
+    assert report["training"]["objective"] == "sft" and "preference" not in report
+
+
+def test_mistakes_are_named(base, data, pairs, tmp_path, refused):
+    def message(source, *flags):
+        return refused(train_flags(base, source, tmp_path / "run", *flags))
+
+    assert "line 1: --objective dpo needs `chosen` and `rejected`" in message(data, "--objective dpo")
+    assert "--beta has no effect" in message(data, "--beta 0.3")
+    assert "pairs.jsonl holds preference pairs" in message(data, "--data", pairs)
+    assert "at least 2" in message(pairs, "--objective kto --per_device_train_batch_size 1")
