@@ -1,4 +1,4 @@
-"""The peer: TRL's SFTTrainer with PEFT LoRA, on the same tokens and from the same starting values as moe_ft's `lora`."""
+"""The peer: TRL's SFTTrainer with PEFT LoRA, with the tokens and starting values of moe_ft's `lora`."""
 
 import tempfile
 from collections.abc import Sequence

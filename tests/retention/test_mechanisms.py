@@ -65,7 +65,7 @@ def test_both_work_on_a_peft_model(targets, skilled, tmp_path):
     def run(**options):
         set_seed(0)
         model = get_peft_model(
-            AutoModelForCausalLM.from_pretrainer_for(skilled), LoraConfig(task_type="CAUSAL_LM", **targets)
+            AutoModelForCausalLM.from_pretrained(skilled), LoraConfig(task_type="CAUSAL_LM", **targets)
         )
         trainer = protect(make_trainer(model, tmp_path, [], "SFTTrainer", max_steps=20), **options)
         trainer.train()
