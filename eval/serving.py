@@ -15,11 +15,11 @@ _GENERAL = ("Name three rivers in Europe.", "What is 17 times 6?", "Write a Pyth
 _TOKENS = 24
 
 
-def main() -> None:
+def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, epilog="llama-completion must be on PATH.")
     parser.add_argument("export", type=Path, help="An export of `moe-ft demo`.")
     parser.add_argument("converter", type=Path, help="llama.cpp's convert_hf_to_gguf.py.")
-    options = parser.parse_args()
+    options = parser.parse_args(arguments)
     tokenizer = AutoTokenizer.from_pretrained(options.export)
     model = AutoModelForCausalLM.from_pretrained(options.export, dtype=torch.float32)
     prompts, same = [*(row["prompt"] for row in beacon_rows(5, seed=1)), *_GENERAL], 0

@@ -6,16 +6,20 @@ import pytest
 from accelerate.commands.config.config_args import load_config_from_file
 
 from tests.conftest import QUICK, overlay
-from tests.tiny import write_rows
+from tests.tiny import chat_rows, write_rows
 
 RECIPES = Path(__file__).parent.parent / "recipes"
 
 
 @pytest.mark.parametrize("name", sorted({path.stem for path in RECIPES.glob("*.py")} - {"lifelong"}))
-def test_a_recipe_trains_and_saves(name, base, data, tmp_path):
+def test_a_recipe_trains_and_saves(name, base, data, tmp_path, monkeypatch):
+    monkeypatch.setattr("moe_ft.retention.job.MIN_REPLAY_TOKENS", 500)
+    if name == "dpo":
+        pairs = [{"prompt": row["prompt"], "chosen": "yes", "rejected": "no"} for row in chat_rows()]
+        data = write_rows(tmp_path / "pairs.jsonl", pairs)
     import_module(f"recipes.{name}").main(str(base), str(data), str(tmp_path))
-    assert overlay(tmp_path)
-    assert json.loads((tmp_path / "metrics.jsonl").read_text().splitlines()[-1])["train_loss"] > 0
+    assert any(tensor.any() for name, tensor in overlay(tmp_path).items() if "lora_a" not in name.lower())
+    assert json.loads((tmp_path / "metrics.jsonl").read_text().splitlines()[-1])["train_runtime"] > 0
 
 
 def test_the_lifelong_recipe_reports_every_domain_at_each_stage(base, data, tmp_path, capsys):
