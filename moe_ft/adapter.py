@@ -3,9 +3,9 @@
 import tempfile
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Unpack
 
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from moe_ft.anatomy.layers import LayerSpec, MoELayer
 from moe_ft.data.encoder import Encoder
@@ -14,14 +14,14 @@ from moe_ft.engine.runner import Runner
 from moe_ft.errors import UserError
 from moe_ft.example import take_tokens
 from moe_ft.files import PathLike
-from moe_ft.loading import load_tokenizer, load_trained
+from moe_ft.loading import TrainedOptions, load_tokenizer, load_trained
 from moe_ft.methods import presets
-from moe_ft.methods.warm_up import Figures
 from moe_ft.overlay.config import OverlayConfig
 from moe_ft.overlay.fold import merged_model
 from moe_ft.overlay.model import OverlayModel
 from moe_ft.progress import phases
 from moe_ft.publish import hub
+from moe_ft.report.schema import WarmUpFigures
 from moe_ft.retention.job import Job
 from moe_ft.routing.usage import PROFILE_TOKENS, measure_usage
 from moe_ft.settings import WARM_UP_STEPS, RetentionSettings
@@ -34,7 +34,7 @@ class MoEAdapter:
     `model` is what to train and generate with. Each method adds a piece to the overlay, and they combine.
     """
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: PreTrainedModel | OverlayModel) -> None:
         self.model = model if isinstance(model, OverlayModel) else OverlayModel(model)
 
     @property
@@ -80,7 +80,7 @@ class MoEAdapter:
         return self._rebuilt()
 
     def busiest_experts(
-        self, data: Any, tokenizer: Any = None, top_p: float = 0.2, score: str = "picks"
+        self, data: Source, tokenizer: PreTrainedTokenizerBase | None = None, top_p: float = 0.2, score: str = "picks"
     ) -> dict[int, list[int]]:
         """In each layer, the experts that make up `top_p` of the `picks` or of the `gate` weight on `data`."""
         sample = take_tokens(self._encoder(tokenizer).load(data).shuffled(), PROFILE_TOKENS)
@@ -88,19 +88,19 @@ class MoEAdapter:
 
     def select_experts(
         self,
-        data: Any = None,
-        tokenizer: Any = None,
+        data: Source | None = None,
+        tokenizer: PreTrainedTokenizerBase | None = None,
         top_p: float = 0.2,
         score: str = "picks",
         experts: presets.ExpertChoice | None = None,
         layers: LayerSpec = None,
     ) -> "MoEAdapter":
         """Train in full the busiest experts on `data`, or the given `experts` ({layer: [ids]})."""
-        if (data is None) == (experts is None):
+        if data is not None and experts is None:
+            experts = self.busiest_experts(data, tokenizer, top_p, score)
+        elif data is not None or experts is None:
             raise UserError("select_experts takes either data to profile or a list of experts.")
-        presets.select_experts(
-            self.model.overlay, experts or self.busiest_experts(data, tokenizer, top_p, score), layers
-        )
+        presets.select_experts(self.model.overlay, experts, layers)
         return self._rebuilt()
 
     def train_layers(self, layers: LayerSpec = "last:2") -> "MoEAdapter":
@@ -117,7 +117,7 @@ class MoEAdapter:
         presets.train_shared_experts(self.model.overlay, layers)
         return self._rebuilt()
 
-    def _encoder(self, tokenizer: Any) -> Encoder:
+    def _encoder(self, tokenizer: PreTrainedTokenizerBase | None) -> Encoder:
         if tokenizer is None:
             tokenizer = load_tokenizer(self.config.base_model, self.config.base_revision)
             tokenizer.chat_template = self.config.chat_template or tokenizer.chat_template
@@ -131,22 +131,23 @@ class MoEAdapter:
         replay_tokens: int | None = None,
         tokens: int = RetentionSettings.warm_up_tokens,
         steps: Sequence[str] = WARM_UP_STEPS,
-    ) -> Figures:
+    ) -> WarmUpFigures:
         """Connect the plug-in experts, and return each step's figures. `replay` is "self", None, or data to add.
 
         A trainer whose run needs other replay repeats the warm-up on that.
         """
         if not self.config.new_experts:
             raise UserError("There is nothing to warm up. Call add_experts first.")
-        encoder, kind = self._encoder(tokenizer), replay if isinstance(replay, str | None) else "data"
+        encoder = self._encoder(tokenizer)
+        keyword = replay if isinstance(replay, str) and replay in ("self", "none") else None
         settings = RetentionSettings(
-            "none" if kind in (None, "none") else "self",
+            "none" if replay is None or keyword == "none" else "self",
             replay_tokens,
             warm_up="+".join(steps) or "none",
             warm_up_tokens=tokens,
         )
         settings.check()
-        sources = [] if replay is None or kind in ("self", "none") else [encoder.load(replay)]
+        sources = [] if replay is None or keyword else [encoder.load(replay)]
         job = Job(encoder.load(dataset), encoder)
         with phases(expected_work(job, settings, warms_up=True)):
             return warm_up_early(self.model, job, settings, sources)
@@ -160,12 +161,16 @@ class MoEAdapter:
 
     @classmethod
     def from_pretrained(
-        cls, run: PathLike, base: Any = None, revision: str | None = None, **load_options: Any
+        cls,
+        run: PathLike,
+        base: PreTrainedModel | PathLike | None = None,
+        revision: str | None = None,
+        **load_options: Unpack[TrainedOptions],
     ) -> "MoEAdapter":
         """Load a run folder or a Hub id. `base` is a model, or a place to find it other than the recorded one."""
         return cls(load_trained(hub.fetch_overlay(run, revision), base, **load_options))
 
-    def merge(self) -> Any:
+    def merge(self) -> PreTrainedModel:
         """A stock transformers model with the overlay folded in. This adapter stays usable."""
         return merged_model(self.model.overlay)
 

@@ -5,10 +5,10 @@ release of a library breaks something, mend it here.
 """
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import wraps
-from typing import Any
+from typing import Any, cast
 
 import torch
 from peft.utils.constants import DUMMY_TARGET_MODULES
@@ -56,6 +56,9 @@ def _private(name: str) -> Callable[..., Any]:
 
 # Models
 
+NAME_IN_CONFIG_FILE = "_name_or_path"  # the key of config.json that says where a model was loaded from
+MADE_FROM_MODEL_CONFIG = "_from_model_config"  # a key of generation_config.json
+
 attention_implementation: Callable[[PreTrainedConfig], str] = _private("_attn_implementation")
 supports_sdpa: Callable[[nn.Module], bool] = _private("_supports_sdpa")
 device_mesh = _private("_device_mesh")
@@ -99,6 +102,11 @@ def expert_activation(experts: nn.Module) -> Callable[[Tensor], Tensor]:
 # Training
 
 
+def callback_states(state: TrainerState) -> dict[str, Any]:
+    """What callbacks keep in a checkpoint. The field is declared as a list, but TrainerState makes a dict of it."""
+    return cast(dict, state.stateful_callbacks)
+
+
 def use_one_device(args: TrainingArguments) -> None:
     vars(args)["_n_gpu"] = min(args.n_gpu, 1)
 
@@ -116,6 +124,8 @@ def temporarily(target: object, **values: object) -> Iterator[None]:
 class OpenTrainer(Trainer):
     """Trainer, with public names for the private steps that moe_ft takes part in."""
 
+    model: nn.Module
+
     def state_loaded(self, max_steps: int) -> bool:
         """Called once the state is new or resumed. False skips training."""
         return True
@@ -131,11 +141,11 @@ class OpenTrainer(Trainer):
         """Surrounds the end of training, where the best checkpoint is loaded."""
         return nullcontext()
 
-    def count_items(self, batches: list[Any], device: torch.device) -> Tensor | int | None:
+    def count_items(self, batches: list[Mapping[str, object]], device: torch.device) -> Tensor | int | None:
         """What a step's loss is divided by."""
         return super()._get_num_items_in_batch(batches, device)
 
-    def count_tokens(self, inputs: Any) -> None:
+    def count_tokens(self, inputs: Mapping[str, object]) -> None:
         super()._track_num_input_tokens(inputs)
 
     def save_checkpoint(self) -> None:
@@ -171,7 +181,9 @@ class OpenTrainer(Trainer):
         self.before_optimizer()
         return super()._prepare_for_training(*arguments)
 
-    def _maybe_log_save_evaluate(self, tr_loss: Tensor, grad_norm: Any, *rest: Any, **options: Any) -> None:
+    def _maybe_log_save_evaluate(
+        self, tr_loss: Tensor, grad_norm: Tensor | float | None, *rest: Any, **options: Any
+    ) -> None:
         with self.after_step(tr_loss, grad_norm):
             super()._maybe_log_save_evaluate(tr_loss, grad_norm, *rest, **options)
 
@@ -179,10 +191,12 @@ class OpenTrainer(Trainer):
         with self.finishing():
             return super()._finalize_training(*arguments)
 
-    def _get_num_items_in_batch(self, batch_samples: list[Any], device: torch.device) -> Tensor | int | None:
+    def _get_num_items_in_batch(
+        self, batch_samples: list[Mapping[str, object]], device: torch.device
+    ) -> Tensor | int | None:
         return self.count_items(batch_samples, device)
 
-    def _track_num_input_tokens(self, inputs: Any) -> None:
+    def _track_num_input_tokens(self, inputs: Mapping[str, object]) -> None:
         self.count_tokens(inputs)
 
     def _save_checkpoint(self, model: nn.Module, trial: object) -> None:

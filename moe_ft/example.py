@@ -1,8 +1,7 @@
 """The unit that data, training and evaluation pass around."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -24,7 +23,7 @@ class Example:
         return cls(array, np.arange(len(array)) >= max(start, 1))
 
     @classmethod
-    def from_row(cls, row: Mapping[str, Any]) -> "Example":
+    def from_row(cls, row: Mapping[str, Sequence[int]]) -> "Example":
         ids = np.asarray(row["input_ids"], dtype=np.int64)
         labelled = np.asarray(row.get("labels", ids)) != IGNORE
         labelled[:1] = False

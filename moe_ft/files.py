@@ -77,7 +77,7 @@ def write_text(path: PathLike, text: str) -> None:
         staged.write_text(text, encoding="utf-8")
 
 
-def write_json(path: PathLike, value: Any, indent: int | None = 1) -> None:
+def write_json(path: PathLike, value: object, indent: int | None = 1) -> None:
     write_text(path, json.dumps(value, indent=indent, ensure_ascii=False) + "\n")
 
 

@@ -1,16 +1,17 @@
 """Loads a base model in the form that suits this machine."""
 
 from functools import lru_cache, partial
-from typing import Any
+from typing import TypedDict, Unpack
 
 import torch
-from torch import nn
-from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from torch import Tensor, nn
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from moe_ft import compat
 from moe_ft.anatomy.layers import find_layers, has_experts, owner_of
 from moe_ft.engine.experts import use_fast_experts
 from moe_ft.engine.hardware import default_device, default_dtype
+from moe_ft.engine.tiles import Stack
 from moe_ft.errors import UserError, first_line
 from moe_ft.files import PathLike
 from moe_ft.overlay.config import OverlayConfig, absolute_source, is_overlay
@@ -18,11 +19,28 @@ from moe_ft.overlay.fold import unfilled_model
 from moe_ft.overlay.model import OverlayModel
 from moe_ft.progress import track
 from moe_ft.storage.checkpoint import Checkpoint
-from moe_ft.storage.stacks import DiskStack
+from moe_ft.storage.stacks import DiskStack, StoredStack
 from moe_ft.storage.stacks import quantize as quantize_stack
 
 
-def load_tokenizer(source: PathLike, revision: str | None = None, trust_remote_code: bool = False) -> Any:
+class LoadOptions(TypedDict, total=False):
+    """The keywords of `load_model`."""
+
+    dtype: torch.dtype | None
+    device: torch.device | None
+    quantize: str | None
+    fsdp_size: int
+    ep_size: int
+    experts_on_disk: bool
+
+
+class TrainedOptions(LoadOptions, total=False):
+    trust_remote_code: bool
+
+
+def load_tokenizer(
+    source: PathLike, revision: str | None = None, trust_remote_code: bool = False
+) -> PreTrainedTokenizerBase:
     try:
         tokenizer = AutoTokenizer.from_pretrained(source, revision=revision, trust_remote_code=trust_remote_code)
     except (OSError, ValueError) as error:
@@ -32,7 +50,9 @@ def load_tokenizer(source: PathLike, revision: str | None = None, trust_remote_c
     return tokenizer
 
 
-def load_served_tokenizer(source: PathLike, revision: str | None = None, trust_remote_code: bool = False) -> Any:
+def load_served_tokenizer(
+    source: PathLike, revision: str | None = None, trust_remote_code: bool = False
+) -> PreTrainedTokenizerBase:
     """A checkpoint's tokenizer, or that of a run's base with the template that the run was trained with."""
     if not is_overlay(source):
         return load_tokenizer(source, revision, trust_remote_code)
@@ -50,7 +70,7 @@ def load_model(
     fsdp_size: int = 1,
     ep_size: int = 1,
     experts_on_disk: bool = False,
-) -> Any:
+) -> PreTrainedModel:
     """Load an MoE for moe_ft, one tensor at a time.
 
     Experts stay in the checkpoint's own type where that is smaller than `dtype` (bfloat16 under float32, FP8,
@@ -70,7 +90,7 @@ def load_model(
         model = _load_streaming(checkpoint, dtype, device, quantize, experts_on_disk)
     model.name_or_path = model.config.name_or_path = checkpoint.source
     compat.set_commit(model.config, checkpoint.revision)
-    model.expert_quantization = quantize
+    vars(model)["expert_quantization"] = quantize
     if has_experts(model):
         use_fast_experts(model)
     return model.eval()
@@ -84,19 +104,25 @@ def base_checkpoint(run: PathLike, base: PathLike | None = None, trust_remote_co
     return Checkpoint(base or config.base_location(run), None if base else config.base_revision, trust_remote_code)
 
 
-def load_trained(run: PathLike, base: Any = None, trust_remote_code: bool = False, **options: Any) -> OverlayModel:
+def load_trained(
+    run: PathLike,
+    base: PreTrainedModel | PathLike | None = None,
+    trust_remote_code: bool = False,
+    **options: Unpack[LoadOptions],
+) -> OverlayModel:
     """A saved overlay on its base, which may be given as a loaded model. `options` are `load_model`'s."""
     config = OverlayConfig.read(run)
     if not isinstance(base, nn.Module):
         checkpoint = base_checkpoint(run, base, trust_remote_code)
-        base = load_model(checkpoint, **{"quantize": config.quantize, **options})
+        options.setdefault("quantize", config.quantize)
+        base = load_model(checkpoint, **options)
         config.base_model = absolute_source(checkpoint.source)
     model = OverlayModel(base, config)
     model.overlay.load(run)
     return model
 
 
-def _load_sharded(checkpoint: Checkpoint, dtype: torch.dtype, fsdp_size: int, ep_size: int) -> Any:
+def _load_sharded(checkpoint: Checkpoint, dtype: torch.dtype, fsdp_size: int, ep_size: int) -> PreTrainedModel:
     from transformers.distributed import DistributedConfig
 
     sharding = DistributedConfig(fsdp_size=max(fsdp_size, ep_size), ep_size=ep_size)
@@ -105,19 +131,21 @@ def _load_sharded(checkpoint: Checkpoint, dtype: torch.dtype, fsdp_size: int, ep
 
 def _load_streaming(
     checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device, quantize: str | None, on_disk: bool
-) -> Any:
+) -> PreTrainedModel:
     model = unfilled_model(checkpoint.config, dtype)
-    stacks = {name for layer in (find_layers(model) if has_experts(model) else ()) for name in layer.expert_names[:2]}
+    layers = find_layers(model) if has_experts(model) else []
+    stacks = {name for layer in layers for name in layer.expert_names[:2]}
     read_cached = lru_cache(maxsize=2)(checkpoint.read)
     keep_float32 = compat.names_kept_in_float32(model, dtype)
     for name in track(checkpoint.groups, "Loading weights", "tensors"):
         owner, attribute = owner_of(model, name)
         empty = getattr(owner, attribute)
-        value: Any = None
+        is_transposed = name in stacks and bool(owner.is_transposed)
+        value: Stack | None = None
         if name in stacks and on_disk:
-            value = DiskStack(partial(read_cached, name), owner.is_transposed)
+            value = DiskStack(partial(read_cached, name), is_transposed)
         elif name in stacks and not quantize:
-            value = checkpoint.read_quantized(name, owner.is_transposed)
+            value = checkpoint.read_quantized(name, is_transposed)
         if value is None:
             value = checkpoint.read(name)
         if value.shape != empty.shape:
@@ -125,8 +153,9 @@ def _load_streaming(
                 f"{name} in {checkpoint.source} is {tuple(value.shape)}; its config says {tuple(empty.shape)}."
             )
         if name in stacks and quantize:
-            value = quantize_stack(value.to(device), quantize, owner.is_transposed)
-        if isinstance(value, nn.Module):
+            assert isinstance(value, Tensor), "experts on disk are not quantised"
+            value = quantize_stack(value.to(device), quantize, is_transposed)
+        if isinstance(value, StoredStack):
             delattr(owner, attribute)
         else:
             wanted = torch.float32 if any(part in name for part in keep_float32) else empty.dtype

@@ -1,11 +1,14 @@
 """Sharing work between processes. With one process, every function here is the identity."""
 
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, TypeGuard, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
 
 T = TypeVar("T")
 
@@ -31,7 +34,7 @@ def from_all(value: T) -> list[T]:
     """Every rank's value, in rank order. Tensors inside it should be on the CPU."""
     if world_size() == 1:
         return [value]
-    values: list[Any] = [None] * world_size()
+    values = [value] * world_size()  # each is overwritten
     dist.all_gather_object(values, value)
     return values
 
@@ -49,20 +52,24 @@ def summed(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def is_sharded(model: Any) -> bool:
+def is_sharded(model: nn.Module) -> bool:
     return bool(getattr(model, "is_distributed_loading_by_transformers", False))
 
 
-def whole(tensor: Any) -> Tensor:
+def is_sharded_tensor(tensor: Tensor) -> TypeGuard["DTensor"]:
+    return hasattr(tensor, "full_tensor")  # unlike isinstance, this needs no slow import
+
+
+def whole(tensor: Tensor) -> Tensor:
     """A sharded tensor gathered from all ranks, which must all call this; any other tensor as it is."""
-    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+    return tensor.full_tensor() if is_sharded_tensor(tensor) else tensor
 
 
 @torch.no_grad()
-def assign(target: Any, value: Tensor) -> None:
+def assign(target: Tensor, value: Tensor) -> None:
     """Copy a whole tensor into one that may be sharded."""
     value = value.to(target.device, target.dtype)
-    if hasattr(target, "full_tensor"):
+    if is_sharded_tensor(target):
         from torch.distributed.tensor import distribute_tensor
 
         value = distribute_tensor(value, target.device_mesh, target.placements, src_data_rank=None)

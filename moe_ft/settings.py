@@ -2,16 +2,21 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from moe_ft.errors import UserError
+
+if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
 
 METHODS = ("lora", "plugin", "experts", "last", "full", "shared")
 WARM_UP_STEPS = ("rows", "imitate", "task")
 
 
-def option(default: Any, text: str, *choices: str) -> Any:
-    metadata: dict[str, Any] = {"help": text} | ({"choices": choices} if choices else {})
+def option(default: object, text: str, *choices: str) -> Any:
+    metadata: dict[str, object] = {"help": text}
+    if choices:
+        metadata["choices"] = choices
     if isinstance(default, list):
         return field(default_factory=lambda: list(default), metadata=metadata)
     return field(default=default, metadata=metadata)
@@ -34,7 +39,7 @@ def require_not_negative(settings: object, *names: str) -> None:
     require_range(settings, names, lambda value: value >= 0, "0 or more")
 
 
-def require_choices(settings: Any) -> None:
+def require_choices(settings: "DataclassInstance") -> None:
     """The parser's check, for settings that are made in Python."""
     for item in fields(settings):
         choices, value = item.metadata.get("choices"), getattr(settings, item.name)

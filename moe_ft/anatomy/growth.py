@@ -2,11 +2,10 @@
 
 import copy
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
 from moe_ft import compat
 from moe_ft.anatomy.layers import find_layers, named_tensors
@@ -15,12 +14,12 @@ from moe_ft.errors import UserError
 _COUNT_KEYS = ("num_local_experts", "n_routed_experts", "num_experts", "moe_num_experts")
 
 
-def weightless_model(config: Any, **options: Any) -> Any:
+def weightless_model(config: PreTrainedConfig, **options: object) -> PreTrainedModel:
     with torch.device("meta"):
         return AutoModelForCausalLM.from_config(copy.deepcopy(config), **options)
 
 
-def stock_config(config: Any) -> Any:
+def stock_config(config: PreTrainedConfig) -> PreTrainedConfig:
     """A copy of a live model's config, without the kernels that moe_ft chose for it."""
     config = copy.deepcopy(config)
     compat.set_attention_implementation(config, None)
@@ -29,7 +28,7 @@ def stock_config(config: Any) -> Any:
     return config
 
 
-def expert_groups(config: Any) -> int:
+def expert_groups(config: PreTrainedConfig) -> int:
     config = config.get_text_config()
     if getattr(config, "topk_method", None) == "greedy":
         return 1
@@ -43,20 +42,21 @@ class Growth:
     groups: int
     count_keys: list[str]  # config keys that hold the count
     axes: dict[str, int]  # tensor name -> its expert axis
-    counts: dict[str, Any]  # name of an attribute that holds the count -> its value in the resized model
+    counts: dict[
+        str, int | PreTrainedConfig
+    ]  # name of an attribute that holds the count -> its value in the resized model
 
     @property
     def order(self) -> list[int]:
         """For each place in the grown model, the expert that sits there. New experts end each group."""
-        old, new = self.old_count // self.groups, (self.new_count - self.old_count) // self.groups
-        return [
-            expert
-            for group in range(self.groups)
-            for expert in (
-                *range(group * old, (group + 1) * old),
-                *range(self.old_count + group * new, self.old_count + (group + 1) * new),
-            )
-        ]
+        old_per_group = self.old_count // self.groups
+        new_per_group = (self.new_count - self.old_count) // self.groups
+        order: list[int] = []
+        for group in range(self.groups):
+            first_old, first_new = group * old_per_group, self.old_count + group * new_per_group
+            order += range(first_old, first_old + old_per_group)
+            order += range(first_new, first_new + new_per_group)
+        return order
 
     def grow(self, name: str, old: Tensor, new: Tensor) -> Tensor:
         """Insert the new experts' slices. Rows that follow the experts in a router stay last."""
@@ -65,18 +65,18 @@ class Growth:
         pairs = zip(experts.chunk(self.groups, axis), new.to(old.dtype).chunk(self.groups, axis), strict=True)
         return torch.cat([*(part for pair in pairs for part in pair), extra], axis)
 
-    def config(self, config: Any) -> Any:
+    def config(self, config: PreTrainedConfig) -> PreTrainedConfig:
         return _with_count(config, self.count_keys, self.new_count)
 
 
-def _with_count(config: Any, keys: list[str], count: int) -> Any:
+def _with_count(config: PreTrainedConfig, keys: list[str], count: int) -> PreTrainedConfig:
     config = stock_config(config)
     for key in keys:
         setattr(config.get_text_config(), key, count)
     return config
 
 
-def plan_growth(config: Any, change: int) -> Growth:
+def plan_growth(config: PreTrainedConfig, change: int) -> Growth:
     """Plan for `change` more experts in every layer; a negative number plans for fewer."""
     before = weightless_model(stock_config(config))
     layers = find_layers(before)
@@ -97,7 +97,7 @@ def plan_growth(config: Any, change: int) -> Growth:
         for axis, size in enumerate(tensor.shape)
         if size != shapes[name][axis]
     }
-    counts: dict[str, Any] = {
+    counts: dict[str, int | PreTrainedConfig] = {
         f"{name}.{key}": value
         for layer in layers
         for name, module in after.get_submodule(layer.block_name).named_modules(prefix=layer.block_name)
@@ -105,5 +105,5 @@ def plan_growth(config: Any, change: int) -> Growth:
         if type(value) is int and value != getattr(before.get_submodule(name), key) and name != layer.experts_name
     }
     routers = {layer.router_name: after.get_submodule(layer.router_name) for layer in layers}
-    counts |= {f"{name}.config": router.config for name, router in routers.items() if "config" in vars(router)}
+    counts |= {f"{name}.config": vars(router)["config"] for name, router in routers.items() if "config" in vars(router)}
     return Growth(count, count + change, groups, keys, axes, counts)

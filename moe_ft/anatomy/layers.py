@@ -4,11 +4,11 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any, Protocol
+from typing import Protocol, TypeGuard, cast
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from moe_ft.errors import UserError
 
@@ -25,15 +25,27 @@ class HoldsModel(Protocol):
 ModelLike = nn.Module | HoldsModel  # a model in any wrapper, or an MoEAdapter
 
 
+class ExpertsModule(nn.Module):
+    """For annotations only: what every family's experts have under transformers' shared experts interface."""
+
+    config: PreTrainedConfig
+    down_proj: Tensor
+    has_gate: bool
+    has_bias: bool
+    has_post_expert_norm: bool
+    is_concatenated: bool  # gate and up are halves of one matrix, not interleaved
+    is_transposed: bool  # matrices are (experts, inputs, outputs)
+
+
 @dataclass(eq=False)
 class MoELayer:
     """One block of routed experts. Every `*_name` is a path from the model's root."""
 
     index: int  # of the decoder layer that holds the block
-    decoder: Any
-    block: Any
-    router: Any
-    experts: Any
+    decoder: nn.Module
+    block: nn.Module
+    router: nn.Module
+    experts: ExpertsModule
     block_name: str
     router_name: str
     experts_name: str
@@ -56,7 +68,7 @@ class MoELayer:
     def expert_names(self) -> list[str]:
         return [f"{self.experts_name}.{name}" for name in self.expert_tensors]
 
-    def tensor(self, name: str) -> Any:
+    def tensor(self, name: str) -> Tensor:
         """The current value of one of the block's tensors, given its full name."""
         return getattr(*owner_of(self.block, name.removeprefix(f"{self.block_name}.")))
 
@@ -82,7 +94,7 @@ def expert_tensors(experts: nn.Module) -> list[str]:
     return matrices + [f"{name}_bias" for name in matrices if experts.has_bias]
 
 
-def owner_of(root: nn.Module, name: str) -> tuple[Any, str]:
+def owner_of(root: nn.Module, name: str) -> tuple[nn.Module, str]:
     path, _, attribute = name.rpartition(".")
     return root.get_submodule(path), attribute
 
@@ -102,31 +114,32 @@ def unwrapped(model: ModelLike) -> nn.Module:
 def stock_model(model: ModelLike) -> PreTrainedModel:
     """The transformers model inside any wrapper, PEFT's included."""
     module = unwrapped(model)
-    return getattr(module, "get_base_model", lambda: module)()
+    get_base_model = getattr(module, "get_base_model", None)
+    return cast(PreTrainedModel, get_base_model() if get_base_model else module)
 
 
-def _is_experts(module: nn.Module) -> bool:
+def _is_experts(module: nn.Module) -> TypeGuard[ExpertsModule]:
     return "is_transposed" in vars(module) and "has_gate" in vars(module)
 
 
-def has_experts(model: Any) -> bool:
+def has_experts(model: ModelLike) -> bool:
     return any(map(_is_experts, stock_model(model).modules()))
 
 
-def find_layers(model: Any) -> list[MoELayer]:
+def find_layers(model: ModelLike) -> list[MoELayer]:
     """The model's MoE layers in order; under an overlay, the overlay's own descriptions of them."""
     model = stock_model(model)
     layers = []
     for name, module in model.named_modules():
         if _is_experts(module):
-            is_overlaid = isinstance(module.forward, LayerForward)
-            layers.append(module.forward.layer if is_overlaid else _describe(model, name, module))
+            forward = module.forward
+            layers.append(forward.layer if isinstance(forward, LayerForward) else _describe(model, name, module))
     if not layers or model.get_output_embeddings() is None:
         raise UserError(_refusal(model))
     return layers
 
 
-def _refusal(model: Any) -> str:
+def _refusal(model: PreTrainedModel) -> str:
     kind = model.config.model_type
     if model.get_output_embeddings() is None or model.config.is_encoder_decoder:
         return f"This {kind} model is not a causal language model. Load it with AutoModelForCausalLM."
@@ -137,7 +150,7 @@ def _refusal(model: Any) -> str:
     return f"This {kind} model is dense, not a Mixture-of-Experts model. `moe-ft reshape upcycle` can make it one."
 
 
-def _describe(model: Any, experts_name: str, experts: Any) -> MoELayer:
+def _describe(model: PreTrainedModel, experts_name: str, experts: ExpertsModule) -> MoELayer:
     block_name = experts_name.replace(".base_layer", "").rpartition(".")[0]  # PEFT wraps what it adapts
     block = model.get_submodule(block_name)
     place = re.match(r".*?\.(\d+)(?=\.|$)", block_name)
@@ -173,7 +186,7 @@ def _describe(model: Any, experts_name: str, experts: Any) -> MoELayer:
     )
 
 
-def decoder_layers(model: Any) -> list[tuple[str, Any]]:
+def decoder_layers(model: PreTrainedModel) -> list[tuple[str, nn.Module]]:
     """The names and modules of all decoder layers, dense ones included."""
     first = find_layers(model)[0]
     stack_name = first.block_name[: f"{first.block_name}.".index(f".{first.index}.")]
@@ -192,7 +205,8 @@ def parse_layers(spec: LayerSpec, count: int) -> list[int]:
         elif match := re.fullmatch(r"(\d+)-(\d+)", part):
             chosen += range(int(match[1]), int(match[2]) + 1)
         elif re.fullmatch(r"-?\d+", part):
-            chosen.append(int(part) + count * (int(part) < 0))
+            index = int(part)
+            chosen.append(index + count if index < 0 else index)
         else:
             raise UserError(f"Cannot read the layers {spec!r}. Write them like 0-3,20-23 or last:4.")
     if not chosen or min(chosen) < 0 or max(chosen) >= count:
@@ -200,7 +214,7 @@ def parse_layers(spec: LayerSpec, count: int) -> list[int]:
     return sorted(set(chosen))
 
 
-def choose_layers(model: Any, spec: LayerSpec) -> list[MoELayer]:
+def choose_layers(model: ModelLike, spec: LayerSpec) -> list[MoELayer]:
     model = stock_model(model)
     indices = parse_layers(spec, len(decoder_layers(model)))
     chosen = [layer for layer in find_layers(model) if layer.index in indices]
@@ -209,7 +223,7 @@ def choose_layers(model: Any, spec: LayerSpec) -> list[MoELayer]:
     return chosen
 
 
-def linear_roles(model: Any, indices: Iterable[int]) -> dict[str, str]:
+def linear_roles(model: PreTrainedModel, indices: Iterable[int]) -> dict[str, str]:
     """Whether each linear map of the given layers belongs to `attention`, a `shared` expert or a `dense` MLP."""
     moe = {layer.index: layer for layer in find_layers(model)}
     decoders = decoder_layers(model)
@@ -229,10 +243,14 @@ def linear_roles(model: Any, indices: Iterable[int]) -> dict[str, str]:
     return roles
 
 
-def device_of(model: Any) -> torch.device:
-    return stock_model(model).get_input_embeddings().weight.device
+def _embeddings(model: ModelLike) -> Tensor:
+    return cast(Tensor, stock_model(model).get_input_embeddings().weight)
 
 
-def dtype_of(model: Any) -> torch.dtype:
+def device_of(model: ModelLike) -> torch.device:
+    return _embeddings(model).device
+
+
+def dtype_of(model: ModelLike) -> torch.dtype:
     """The type that the model computes in. Frozen experts may be stored in a smaller one."""
-    return stock_model(model).get_input_embeddings().weight.dtype
+    return _embeddings(model).dtype

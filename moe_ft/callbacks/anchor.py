@@ -2,15 +2,14 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
 
 import numpy as np
 import torch
+from transformers import TrainerControl, TrainerState, TrainingArguments
 
 from moe_ft import ranks
 from moe_ft.callbacks.base import MoECallback
 from moe_ft.callbacks.own_replay import base_runner, own_replay
-from moe_ft.data.encoder import Encoder
 from moe_ft.data.sources import Source
 from moe_ft.engine.runner import Runner
 from moe_ft.retention.job import Job
@@ -25,7 +24,7 @@ def teacher_for(callback: MoECallback, source: Teacher | Source, title: str) -> 
     """The base's view of data of any kind. A Teacher stays as it is."""
     if isinstance(source, Teacher):
         return source
-    return Teacher.record(base_runner(callback), Encoder(callback.tokenizer).load(source), title)
+    return Teacher.record(base_runner(callback), callback.load(source), title)
 
 
 @lru_cache(maxsize=4)
@@ -77,7 +76,7 @@ class AnchorCallback(MoECallback):
             self.cursor += 1
         return chosen
 
-    def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_step_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         if state.global_step % self.period:
             return
         chosen = self._next_examples()

@@ -1,11 +1,13 @@
 """Spreads tokens over experts, layer by layer."""
 
 from functools import partial
-from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.autograd.function import FunctionCtx
 from torch.utils.data import DataLoader
+from transformers import TrainerControl, TrainerState, TrainingArguments
+from transformers.utils import ModelOutput
 
 from moe_ft import ranks
 from moe_ft.anatomy.layers import LayerSpec, MoELayer
@@ -29,11 +31,11 @@ class _WithLoss(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, loss: Tensor) -> Tensor:
+    def forward(ctx: FunctionCtx, tensor: Tensor, loss: Tensor) -> Tensor:
         return tensor.clone()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+    def backward(ctx: FunctionCtx, grad: Tensor) -> tuple[Tensor, Tensor]:
         return grad, torch.ones((), device=grad.device)
 
 
@@ -51,7 +53,9 @@ class BalanceCallback(RoutedCallback):
         self.weight = DEFAULT_WEIGHTS[strategy] if weight is None else weight
         self.has_loss = strategy not in ("bias", "none") or z_loss > 0
 
-    def on_init_end(self, args: Any, state: Any, control: Any, model: Any, **_: Any) -> None:
+    def on_init_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, model: nn.Module, **_: object
+    ) -> None:
         """Before a checkpoint loads, so that a resumed overlay has a place for its biases."""
         if self.strategy == "bias":
             make_editable(model, self.layer_spec)
@@ -73,16 +77,23 @@ class BalanceCallback(RoutedCallback):
             self._silence_own_loss()
 
     def _silence_own_loss(self) -> None:
-        def without_own_loss(_: Any, __: Any, output: Any) -> None:
-            if getattr(output, "router_logits", None):
-                output.router_logits = tuple(logits.detach() for logits in output.router_logits)
+        def without_own_loss(_: nn.Module, __: object, output: ModelOutput) -> None:
+            if router_logits := getattr(output, "router_logits", None):
+                output.router_logits = tuple(logits.detach() for logits in router_logits)
 
         self.hooks.enter_context(self._base.base_model.register_forward_hook(without_own_loss))
 
-    def on_step_begin(self, args: Any, state: Any, control: Any, train_dataloader: DataLoader, **_: Any) -> None:
+    def on_step_begin(
+        self,
+        args: TrainingArguments,
+        state: TrainerState,
+        control: TrainerControl,
+        train_dataloader: DataLoader,
+        **_: object,
+    ) -> None:
         self._micro_batches = self._step_sizes.advance(train_dataloader)
 
-    def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_epoch_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         self._step_sizes.end_epoch()
 
     def _keep_logits(self, layer: MoELayer, _: Tensor, logits: Tensor) -> Tensor:
@@ -105,7 +116,7 @@ class BalanceCallback(RoutedCallback):
         if self.counting:
             figures = torch.stack([balance.detach(), z.detach(), torch.ones_like(z)])
             self.totals += (figures * share_of_step).to(self.device)
-        weight: Any = self.weight if self.strategy != "bias" else 0.0
+        weight: float | Tensor = self.weight if self.strategy != "bias" else 0.0
         if self.strategy == "dynamic":
             weight = weight * (imbalance(counts) - 1).clamp(0, _MAX_DYNAMIC_FACTOR)
         share = share_of_step / len(self.layers)
@@ -121,7 +132,7 @@ class BalanceCallback(RoutedCallback):
         return _symmetric_kl(load, probability.detach().clamp(min=1e-9)) + push - push.detach()
 
     @torch.no_grad()
-    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         if self.strategy == "bias":
             for layer, counts in zip(self.layers, ranks.summed(self.step_picks), strict=True):
                 old = counts[: layer.num_experts]

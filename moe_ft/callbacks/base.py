@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -15,8 +15,15 @@ from transformers import PreTrainedTokenizerBase, TrainerCallback, TrainerContro
 
 from moe_ft import compat, ranks
 from moe_ft.anatomy.layers import device_of
+from moe_ft.data.encoder import Encoder
+from moe_ft.data.examples import Examples
+from moe_ft.data.sources import Source
+from moe_ft.data.suite import built_in_suite
+from moe_ft.errors import UserError
+from moe_ft.example import Example
 from moe_ft.files import write_text
 from moe_ft.overlay.model import OverlayModel
+from moe_ft.report.schema import LogEntry
 
 METRICS_FILE = "metrics.jsonl"
 _UNPROTECTED = (
@@ -59,19 +66,39 @@ class MoECallback(TrainerCallback):
         self.tokenizer, self.loader = processing_class, train_dataloader
         self.device, self.hooks = device_of(model), ExitStack()
         self.start()
-        for name, value in state.stateful_callbacks.get(self.state_key, {}).items():
+        for name, value in compat.callback_states(state).get(self.state_key, {}).items():
             if name in self.tallies:
-                value = torch.tensor(value, device=self.device) * (ranks.rank() == 0)
+                total = torch.tensor(value, device=self.device)  # of all ranks, so only one takes it up
+                value = total if ranks.rank() == 0 else torch.zeros_like(total)
             setattr(self, name, value)
 
-    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         if "hooks" in vars(self):
             self.hooks.close()
 
     def store_state(self) -> None:
         tallies = {name: ranks.summed(getattr(self, name)).tolist() for name in self.tallies}
         if self.kept or tallies:
-            self.state.stateful_callbacks[self.state_key] = {name: getattr(self, name) for name in self.kept} | tallies
+            compat.callback_states(self.state)[self.state_key] = {
+                name: getattr(self, name) for name in self.kept
+            } | tallies
+
+    def load(self, source: Source) -> Examples:
+        """Examples that are already tokenised need no tokenizer."""
+        if isinstance(source, Examples):
+            return source
+        is_tokenised = isinstance(source, list | tuple) and all(isinstance(row, Example) for row in source)
+        if self.tokenizer is None and is_tokenised:
+            return Examples.store(cast(Sequence[Example], source))
+        return self._encoder().load(source)
+
+    def built_in_suite(self) -> dict[str, Examples]:
+        return built_in_suite(self._encoder())
+
+    def _encoder(self) -> Encoder:
+        if self.tokenizer is None:
+            raise UserError(f"{type(self).__name__} needs the tokenizer. Give it to the trainer as processing_class.")
+        return Encoder(self.tokenizer)
 
     def step_of(self, when: float) -> float:
         """A value below 1 is a share of the run, as for `warmup_steps`."""
@@ -117,23 +144,25 @@ class _Reporter(TrainerCallback):
     def __init__(self, callbacks: list[MoECallback]) -> None:
         self.callbacks, self.started = callbacks, False
 
-    def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_step_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         if not self.started and state.is_world_process_zero:
             # After a resume, the file may run ahead of the checkpoint.
-            write_text(Path(args.output_dir, METRICS_FILE), "".join(map(_line, state.log_history)))
+            write_text(Path(str(args.output_dir), METRICS_FILE), "".join(map(_line, state.log_history)))
         self.started = True
 
-    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
+    def on_log(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, logs: LogEntry, **_: object
+    ) -> None:
         if "loss" in logs:
             for callback in self.callbacks:
                 logs.update(callback.figures())
             state.log_history[-1].update(logs)
         if state.is_world_process_zero:
-            with Path(args.output_dir, METRICS_FILE).open("a", encoding="utf-8") as file:
+            with Path(str(args.output_dir), METRICS_FILE).open("a", encoding="utf-8") as file:
                 file.write(_line(state.log_history[-1]))
 
 
-def _line(entry: dict[str, Any]) -> str:
+def _line(entry: LogEntry) -> str:
     return json.dumps(entry, default=str) + "\n"
 
 
@@ -143,11 +172,11 @@ class _Keeper(TrainerCallback):
     def __init__(self, callbacks: list[MoECallback]) -> None:
         self.callbacks = callbacks
 
-    def on_evaluate(self, *_: Any, **__: Any) -> None:
+    def on_evaluate(self, *_: object, **__: object) -> None:
         for callback in self.callbacks:
             callback.store_state()
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         if control.should_save:
             self.on_evaluate()
 

@@ -2,17 +2,21 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-from moe_ft import ranks
+from transformers import TrainerControl, TrainerState, TrainingArguments
+
+from moe_ft import compat, ranks
 from moe_ft.callbacks.anchor import AnchorCallback
 from moe_ft.callbacks.base import MoECallback
 from moe_ft.engine.runner import Runner
+from moe_ft.errors import UserError
 from moe_ft.example import Example
 from moe_ft.first_rank import on_first_rank
 from moe_ft.overlay.config import CONFIG_FILE, WEIGHTS_FILE
+from moe_ft.overlay.model import overlay_model_of
 from moe_ft.ownership import OwnFiles
 from moe_ft.progress import say
+from moe_ft.report.schema import BestStep, Budget
 from moe_ft.retention.teacher import Teacher
 
 BUDGET_FOLDER = "within_budget"
@@ -34,15 +38,18 @@ class ForgettingBudgetCallback(MoECallback):
         self.max_kl, self.anchor, self.held_out, self.probe = max_kl, anchor, held_out, probe
 
     def start(self) -> None:
-        self.student = Runner(self.model)
+        wrapped = overlay_model_of(self.model)
+        if wrapped is None:
+            raise UserError("A forgetting budget goes back to an earlier overlay, so it needs a model from MoEAdapter.")
+        self.wrapped, self.student = wrapped, Runner(self.model)
         self.base_loss = Runner.base_of(self.model).mean_loss(self.probe)
-        self.best: dict[str, float] | None = None
+        self.best: BestStep | None = None
         self.closest: float | None = None
         self.latest: dict[str, float] = {}
-        self.folder = Path(self.args.output_dir, BUDGET_FOLDER)
-        self.files = OwnFiles(Path(self.args.output_dir))
+        run = Path(str(self.args.output_dir))
+        self.folder, self.files = run / BUDGET_FOLDER, OwnFiles(run)
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         if state.global_step % max(state.max_steps // _CHECKS, 1) and state.global_step < state.max_steps:
             return
         kl = self.held_out.mean_divergence(self.student)
@@ -56,7 +63,7 @@ class ForgettingBudgetCallback(MoECallback):
             if loss < (self.best["loss"] if self.best else 0.99 * self.base_loss):
                 self.best = {"step": state.global_step, "kl": kl, "loss": loss}
                 self._claim(state.global_step)
-                self.model.overlay.save(self.folder / str(state.global_step))
+                self.wrapped.overlay.save(self.folder / str(state.global_step))
                 self._drop_outdated()
 
     @on_first_rank
@@ -66,7 +73,7 @@ class ForgettingBudgetCallback(MoECallback):
     @on_first_rank
     def _drop_outdated(self) -> None:
         """Keep the best, and the one that the latest checkpoint will come back to."""
-        checkpointed = self.state.stateful_callbacks.get(self.state_key, {}).get("best")
+        checkpointed = compat.callback_states(self.state).get(self.state_key, {}).get("best")
         needed = {best["step"] for best in (self.best, checkpointed) if best}
         saved = {int(Path(name).parent.name) for name in self.files.names(BUDGET_FOLDER)}
         for step in saved - needed:
@@ -78,16 +85,17 @@ class ForgettingBudgetCallback(MoECallback):
         return latest
 
     @property
-    def outcome(self) -> dict[str, Any]:
-        return {"max_kl": self.max_kl, "met": self.best is not None, "lowest_kl": self.closest, **(self.best or {})}
+    def outcome(self) -> Budget:
+        best: BestStep = self.best or {}
+        return {"max_kl": self.max_kl, "met": self.best is not None, "lowest_kl": self.closest, **best}
 
-    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         super().on_train_end(args, state, control)
         if self.closest is None:
             return
         if self.best:
             ranks.barrier()
-            self.model.load_adapter(self.folder / str(self.best["step"]))
+            self.wrapped.load_adapter(self.folder / str(self.best["step"]))
             say(f"Kept step {self.best['step']}, with forgetting of {self.best['kl']:.3g} (budget {self.max_kl}).")
         else:
             say(

@@ -1,16 +1,17 @@
 """Limits how many tokens an expert takes in one pass."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import TrainerControl, TrainerState, TrainingArguments
 
 from moe_ft import ranks
 from moe_ft.anatomy.layers import LayerSpec, MoELayer
 from moe_ft.callbacks.routed import RoutedCallback
 from moe_ft.errors import UserError
 from moe_ft.progress import say
+from moe_ft.report.schema import LogEntry
 from moe_ft.routing.capacity import within_capacity
 
 _HIGH_DROP_RATE = 0.05
@@ -58,7 +59,9 @@ class CapacityCallback(RoutedCallback):
             self.warned = True
         return {"capacity/factor": factor, "capacity/dropped": dropped, "capacity/drop_rate": rate}
 
-    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
+    def on_log(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, logs: LogEntry, **_: object
+    ) -> None:
         if "loss" not in logs:
             return
         if self.best_loss is None or logs["loss"] < self.best_loss * (1 - self.min_improvement):

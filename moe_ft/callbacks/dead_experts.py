@@ -1,15 +1,13 @@
 """Finds experts that nothing uses, and can bring them back."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
+from transformers import TrainerControl, TrainerState, TrainingArguments
 
-from moe_ft import ranks
+from moe_ft import compat, ranks
 from moe_ft.anatomy.layers import MoELayer
 from moe_ft.callbacks.routed import RoutedCallback
-from moe_ft.data.encoder import Encoder
-from moe_ft.data.suite import built_in_suite
+from moe_ft.data.sources import Source
 from moe_ft.engine.runner import Runner
 from moe_ft.errors import UserError
 from moe_ft.example import take_tokens
@@ -29,7 +27,7 @@ class DeadExpertCallback(RoutedCallback):
     tallies = ("picks",)
 
     def __init__(
-        self, window: int = 100, revive: str | None = None, original: Any = None, below: float = DEAD_BELOW
+        self, window: int = 100, revive: str | None = None, original: Source | None = None, below: float = DEAD_BELOW
     ) -> None:
         if revive not in (None, "noise", "reset") or window < 1:
             raise UserError("Dead experts are revived by noise or reset, over a window of at least one step.")
@@ -47,19 +45,17 @@ class DeadExpertCallback(RoutedCallback):
                 else "--router train"
             )
             raise UserError(f"Reviving by {self.revive} needs {needs}.")
-        if self.state_key not in self.state.stateful_callbacks:
-            encoder = Encoder(self.tokenizer)
-            sources = built_in_suite(encoder).values() if self.original is None else [encoder.load(self.original)]
-            examples = [
-                e for source in sources for e in take_tokens(source.shuffled(), _ORIGINAL_TOKENS // len(sources))
-            ]
+        if self.state_key not in compat.callback_states(self.state):
+            sources = self.built_in_suite().values() if self.original is None else [self.load(self.original)]
+            tokens = _ORIGINAL_TOKENS // len(sources)
+            examples = [example for source in sources for example in take_tokens(source.shuffled(), tokens)]
             self.original_picks = measure_usage(Runner.base_of(self.model), examples).picks.tolist()
 
     def routed(self, place: int, layer: MoELayer, picks: Tensor, weights: Tensor) -> None:
         if self.counting:
             self.picks[place] += count_picks(picks, weights, self.uses(picks), layer.width).to(self.device)
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         if state.global_step % self.window:
             return
         count = self.layers[0].num_experts  # plug-in experts are silent by design

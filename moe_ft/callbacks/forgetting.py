@@ -1,12 +1,12 @@
 """Measures forgetting while a model trains."""
 
 from collections.abc import Mapping
-from typing import Any
+
+from transformers import TrainerControl, TrainerState, TrainingArguments
 
 from moe_ft.callbacks.anchor import teacher_for
 from moe_ft.callbacks.base import MoECallback
-from moe_ft.data.encoder import Encoder
-from moe_ft.data.suite import built_in_suite
+from moe_ft.data.sources import Source
 from moe_ft.engine.runner import Runner
 from moe_ft.example import take_tokens
 from moe_ft.progress import say
@@ -18,7 +18,7 @@ class ForgettingCallback(MoECallback):
 
     def __init__(
         self,
-        domains: Mapping[str, Any] | None = None,
+        domains: Mapping[str, Teacher | Source] | None = None,
         steps: int = 50,
         stop_above: float | None = None,
         tokens: int = 1000,
@@ -26,14 +26,14 @@ class ForgettingCallback(MoECallback):
         self.domains, self.steps, self.stop_above, self.tokens = domains, steps, stop_above, tokens
 
     def start(self) -> None:
-        encoder = Encoder(self.tokenizer)
+        domains: Mapping[str, Teacher | Source] = self.domains or self.built_in_suite()
         self.teachers, self.latest = {}, dict[str, float]()
-        for name, source in (self.domains or built_in_suite(encoder)).items():
+        for name, source in domains.items():
             if not isinstance(source, Teacher):
-                source = take_tokens(encoder.load(source).shuffled(), self.tokens, labelled_only=True)
+                source = take_tokens(self.load(source).shuffled(), self.tokens, labelled_only=True)
             self.teachers[name] = teacher_for(self, source, f"Reading {name}")
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         if state.global_step % self.steps and state.global_step < state.max_steps:
             return
         student = Runner(self.model)

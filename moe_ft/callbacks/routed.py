@@ -1,10 +1,9 @@
 """The base of callbacks that watch or steer routing in training passes."""
 
 from functools import partial
-from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from moe_ft.anatomy.layers import LayerSpec, MoELayer, choose_layers, stock_model
 from moe_ft.callbacks.base import MoECallback
@@ -36,20 +35,30 @@ class RoutedCallback(MoECallback):
         for place, layer in enumerate(self.layers):
             self.hooks.enter_context(layer.experts.register_forward_pre_hook(partial(self._on_routing, place, layer)))
 
-    def _begin_pass(self, backbone: Any, _: Any, kwargs: dict[str, Any]) -> None:
+    def _begin_pass(self, backbone: nn.Module, _: object, kwargs: dict[str, object]) -> None:
         generating = not torch.is_grad_enabled()
         self.active = self.counting = backbone.training and not generating
         batch = batch_if_any()
         mask = kwargs.get("attention_mask")
-        self._uses = batch.uses if batch else mask.flatten() if isinstance(mask, Tensor) and mask.ndim == 2 else None
+        if batch:
+            self._uses = batch.uses
+        elif isinstance(mask, Tensor) and mask.ndim == 2:
+            self._uses = mask.flatten()
+        else:
+            self._uses = None
         self.batch = batch
 
-    def _end_pass(self, *_: Any) -> None:
+    def _end_pass(self, *_: object) -> None:
         self.counting = False
 
-    def _on_routing(self, place: int, layer: MoELayer, _: Any, args: tuple[Tensor, ...]) -> tuple[Tensor, ...] | None:
-        weights = self.routed(place, layer, args[1], args[2]) if self.active else None
-        return None if weights is None else (args[0], args[1], weights)
+    def _on_routing(
+        self, place: int, layer: MoELayer, _: object, args: tuple[Tensor, ...]
+    ) -> tuple[Tensor, ...] | None:
+        if not self.active:
+            return None
+        hidden, picks, weights = args
+        changed = self.routed(place, layer, picks, weights)
+        return None if changed is None else (hidden, picks, changed)
 
     def uses(self, like: Tensor) -> Tensor:
         """How many real tokens each row of `like` stands for: 0 for padding, more in a shared prefix."""

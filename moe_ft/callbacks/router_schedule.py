@@ -1,9 +1,8 @@
 """Decides when routers learn, and how fast."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
+from transformers import TrainerControl, TrainerState, TrainingArguments
 
 from moe_ft.anatomy.layers import LayerSpec, choose_layers
 from moe_ft.callbacks.base import MoECallback, step_rates
@@ -24,12 +23,8 @@ class RouterScheduleCallback(MoECallback):
         layers: LayerSpec = None,
         learning_rate: float | None = None,
     ) -> None:
-        self.unfreeze_at, self.freeze_at, self.layer_spec, self.learning_rate = (
-            unfreeze_at,
-            freeze_at,
-            layers,
-            learning_rate,
-        )
+        self.unfreeze_at, self.freeze_at = unfreeze_at, freeze_at
+        self.layer_spec, self.learning_rate = layers, learning_rate
 
     def start(self) -> None:
         layers = choose_layers(self.model, self.layer_spec)
@@ -48,9 +43,13 @@ class RouterScheduleCallback(MoECallback):
     def is_training(self) -> bool:
         step, start = self.state.global_step, self.step_of(self.unfreeze_at)
         stop = float("inf") if self.freeze_at is None else self.step_of(self.freeze_at)
-        return start <= step < stop if start <= stop else not stop <= step < start
+        if start <= stop:
+            return start <= step < stop
+        return step < stop or step >= start  # they rest in between
 
-    def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_pre_optimizer_step(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object
+    ) -> None:
         self.trained = self.is_training
         if not self.trained:
             for tensor in self.tensors:
@@ -59,7 +58,9 @@ class RouterScheduleCallback(MoECallback):
             self.before = [tensor.detach().clone() for tensor in self.tensors]
 
     @torch.no_grad()
-    def on_optimizer_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_optimizer_step(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object
+    ) -> None:
         """An update is proportional to the rate, so rescaling it sets the rate in any optimiser and schedule."""
         for tensor, before, peak in zip(self.tensors, self.before, self.peak_rates, strict=False):
             tensor.copy_(before.lerp(tensor, (self.learning_rate or peak) / peak))

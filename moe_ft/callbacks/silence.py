@@ -31,12 +31,12 @@ class SilenceCallback(MoECallback):
         overlay = wrapped.overlay
         inputs = own_replay(self)[1].router_inputs if self.router_inputs is None else self.router_inputs
         layers = [layer for layer in overlay.layers if layer.index in overlay.config.plugin_layers]
-        self.rows = [overlay.get("plugin", layer.router_weight_name) for layer in layers]
+        self.rows = [overlay.tensor("plugin", layer.router_weight_name) for layer in layers]
         self.inputs = [inputs[layer.index].to(self.device) for layer in layers]
         # Warm-up has already traded silence against reach. Pushing on from there would drive the rows off new tokens.
         self.allowed = [float(penalty.detach()) for penalty in map(silence_penalty, self.rows, self.inputs)]
         row_rate, expert_rate = step_rates(
-            self.optimizer, [self.rows[0], overlay.get("plugin", layers[0].expert_names[0])]
+            self.optimizer, [self.rows[0], overlay.tensor("plugin", layers[0].expert_names[0])]
         )
         self.slowed = self.rows if row_rate == expert_rate else []
 

@@ -2,10 +2,9 @@
 
 import time
 from collections.abc import Sequence
-from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from moe_ft import ranks
 from moe_ft.anatomy.layers import MoELayer
@@ -44,8 +43,9 @@ class ExpertThresholdCallback(RoutedCallback):
             start = time.perf_counter()
             return runner.mean_loss(self.probe), time.perf_counter() - start
 
-        def skip(_: Any, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-            return args[0], args[1], args[2] * self._kept(args[2])
+        def skip(_: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+            hidden, picks, weights = args
+            return hidden, picks, weights * self._kept(weights)
 
         timed_loss()  # the first pass pays for fresh memory
         loss, seconds = timed_loss()

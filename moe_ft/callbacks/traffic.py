@@ -1,11 +1,12 @@
 """Times the exchange of tokens between ranks under expert parallelism."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from transformers import TrainerControl, TrainerState, TrainingArguments
 
 from moe_ft.callbacks.base import MoECallback
 
@@ -17,7 +18,9 @@ class _AllToAllTimer(TorchDispatchMode):
         super().__init__()
         self.synchronize, self.seconds = synchronize, 0.0
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, func: Any, types: Iterable[type], args: tuple[object, ...] = (), kwargs: dict[str, object] | None = None
+    ) -> object:
         if any(kind is not torch.Tensor and kind is not torch.nn.Parameter for kind in types):
             return NotImplemented  # let DTensor unwrap first
         if "all_to_all" not in func.name() and "alltoall" not in func.name():
@@ -46,18 +49,19 @@ class ExpertTrafficCallback(MoECallback):
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
 
-    def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_step_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         if state.global_step % self.every == 1 % self.every:  # the very first step is slow for other reasons
             self.timer, self.began = _AllToAllTimer(self._synchronize).__enter__(), time.perf_counter()
 
-    def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_pre_optimizer_step(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object
+    ) -> None:
         if self.timer:
             self.timer.__exit__(None, None, None)
             self._synchronize()
-            self.latest, self.timer = (
-                {"parallel/all_to_all_share": self.timer.seconds / (time.perf_counter() - self.began)},
-                None,
-            )
+            step_seconds = time.perf_counter() - self.began
+            self.latest = {"parallel/all_to_all_share": self.timer.seconds / step_seconds}
+            self.timer = None
 
     def figures(self) -> dict[str, float]:
         return self.latest

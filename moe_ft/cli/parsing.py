@@ -4,7 +4,7 @@ import argparse
 from dataclasses import fields
 from typing import Any, NoReturn, TypeVar
 
-from transformers.hf_argparser import HfArgumentParser, string_to_bool
+from transformers.hf_argparser import DataClassType, HfArgumentParser, string_to_bool
 
 from moe_ft.cli.main import COMMANDS
 from moe_ft.errors import UserError
@@ -36,7 +36,11 @@ class Parser(HfArgumentParser):
 
     def __init__(self, command: str, *kinds: type, **options: str) -> None:
         super().__init__(
-            kinds, prog=f"moe-ft {command}", description=COMMANDS.get(command), allow_abbrev=False, **options
+            [DataClassType(kind) for kind in kinds],
+            prog=f"moe-ft {command}",
+            description=COMMANDS.get(command),
+            allow_abbrev=False,
+            **options,
         )
 
     def register(self, registry_name: str, value: object, object: object) -> None:
@@ -47,10 +51,10 @@ class Parser(HfArgumentParser):
         raise UserError(f"{message}. See `{self.prog} --help`.")
 
 
-SWITCH = {"type": string_to_bool, "nargs": "?", "const": True, "metavar": "true|false"}
+SWITCH: dict[str, Any] = {"type": string_to_bool, "nargs": "?", "const": True, "metavar": "true|false"}
 
 
-def values_for(kind: Any, parsed: argparse.Namespace) -> dict[str, Any]:
+def values_for(kind: type, parsed: argparse.Namespace) -> dict[str, object]:
     return {item.name: value for item in fields(kind) if (value := getattr(parsed, item.name)) is not None}
 
 

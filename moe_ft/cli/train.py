@@ -52,12 +52,14 @@ def _with_underscores(word: str) -> str:
 
 def _stock_values(rest: list[str]) -> dict[str, Any]:
     """The fields of MoETrainingArguments, read from the flags that moe_ft's own parser left."""
-    from transformers import HfArgumentParser
+    from transformers.hf_argparser import DataClassType, HfArgumentParser
 
     from moe_ft.training.arguments import MoETrainingArguments
 
-    parser = HfArgumentParser(MoETrainingArguments, prog="moe-ft train", allow_abbrev=False, conflict_handler="resolve")
-    parser.error = Parser("train").error
+    parser = HfArgumentParser(
+        DataClassType(MoETrainingArguments), prog="moe-ft train", allow_abbrev=False, conflict_handler="resolve"
+    )
+    parser.error = Parser("train").error  # type: ignore[method-assign]
     # transformers reads each of these as one plain string.
     parser.add_argument("--report_to", nargs="+", default="none")
     parser.add_argument("--include_num_input_tokens_seen", type=_boolean_or_text, nargs="?", const=True, default="no")
@@ -75,7 +77,7 @@ def training_arguments(parsed: argparse.Namespace, rest: list[str]) -> "MoETrain
     from moe_ft.training.folder.run import RunFolder
 
     own = build(TrainerOptions, parsed)
-    values = _stock_values(rest) | changed_values(own) | {"output_dir": parsed.output_dir}
+    values: dict[str, Any] = _stock_values(rest) | changed_values(own) | {"output_dir": parsed.output_dir}
     resumed = str(values["resume_from_checkpoint"])
     if resumed.lower() not in ("none", "false") and not values["template_date"]:
         folder = parsed.output_dir if resumed.lower() == "true" else Path(resumed).absolute().parent

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import TypedDict, Unpack
 
 import numpy as np
 from transformers import PreTrainedTokenizerBase
@@ -64,9 +65,8 @@ class Encoder:
         if len(sources := several_sources(source)) > 1:
             return Examples.join({number: self.load(one, evaluation, objective) for number, one in enumerate(sources)})
         splits = open_source(sources[0])
-        examples = self.load_parts(
-            splits.name, (evaluation and splits.evaluation) or splits.train, splits.notes, objective
-        )
+        parts = splits.evaluation if evaluation and splits.evaluation else splits.train
+        examples = self.load_parts(splits.name, parts, splits.notes, objective)
         announce(splits.name, examples)
         return examples
 
@@ -82,7 +82,8 @@ class Encoder:
 
     def require_named_columns(self) -> None:
         """Call this once the data that the column flags are for has been loaded."""
-        if unused := [f"{flag} {name}" for flag, name in self.columns.named().items() if flag not in self._used_flags]:
+        unused = [f"{flag} {name}" for flag, name in self.columns.named().items() if flag not in self._used_flags]
+        if unused:
             raise UserError(f"No row was read by {' with '.join(unused)}. Check the name against the data's columns.")
 
     def _encode(self, rows: Iterable[Row], notes: Notes, objective: Objective) -> Iterator[Iterable[Example]]:
@@ -168,7 +169,8 @@ class Encoder:
             elif isinstance(prepared, Transcript):
                 yield self._cut(prepared.examples(self.tokens), notes)
             elif isinstance(prepared, Text) and len(prepared.segments) == 1:
-                yield from self._split(document_ids(prepared.segments[0][0], self.tokens), notes)
+                document, _ = prepared.segments[0]
+                yield from self._split(document_ids(document, self.tokens), notes)
             else:
                 example = prepared if isinstance(prepared, Example) else segmented_example(prepared, self.tokens)
                 if not example.label_count:
@@ -192,21 +194,23 @@ class Encoder:
             if example.labelled.any():
                 kept += 1
                 yield example
-        if limit and shortened:
-            notes[
-                f"rows cut to {limit.reason}" if kept else f"rows dropped: the answer starts beyond {limit.reason}"
-            ] += 1
+        if limit and shortened and kept:
+            notes[f"rows cut to {limit.reason}"] += 1
+        elif limit and shortened:
+            notes[f"rows dropped: the answer starts beyond {limit.reason}"] += 1
         if kept > 1:
             notes["conversations whose answers each train in their own context, since the template rewrites turns"] += 1
 
 
 def _through_last_answer(conversation: Conversation | None, notes: Notes) -> Conversation | None:
-    turns = conversation.turns if conversation else ()
+    if conversation is None:
+        return None
+    turns = conversation.turns
     if turns and turns[0].is_answer:
         notes["opening turns by the assistant, which no prompt comes before: kept as context"] += 1
         turns = replace(turns[0], learn=False), *turns[1:]
     answers = [index for index, turn in enumerate(turns) if turn.is_answer]
-    if conversation is None or not answers:
+    if not answers:
         return None
     if empty := sum(turn.role == "assistant" and turn.learn and not turn.is_answer for turn in turns):
         notes["empty answers, which carry no loss"] += empty
@@ -217,11 +221,22 @@ def _through_last_answer(conversation: Conversation | None, notes: Notes) -> Con
 
 def announce(name: str, examples: Examples) -> None:
     if examples.notes:
-        say("\n".join([f"{name}: {len(examples)} examples", *(f"  {n} {what}" for what, n in examples.notes.items())]))
+        lines = [f"  {count} {what}" for what, count in examples.notes.items()]
+        say("\n".join([f"{name}: {len(examples)} examples", *lines]))
+
+
+class ColumnNames(TypedDict, total=False):
+    """The fields of `Columns`, as keywords."""
+
+    text: str | None
+    prompt: str | None
+    completion: str | None
+    messages: str | None
+    ignore: Sequence[str]
 
 
 def load_examples(
-    source: Source, tokenizer: PreTrainedTokenizerBase, max_length: int | None = None, **columns: Json
+    source: Source, tokenizer: PreTrainedTokenizerBase, max_length: int | None = None, **columns: Unpack[ColumnNames]
 ) -> Examples:
     """Tokenise a file, folder, Hub id, `datasets.Dataset` or list of rows. `columns` are `text`, `prompt`,
     `completion`, `messages` and `ignore`. `Example.to_row` gives `input_ids` and `labels` for other trainers."""

@@ -1,9 +1,11 @@
 """Reads a sample of another trainer's data set, in the form that the trainer has given it."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from itertools import islice
+from typing import TypeGuard, cast
 
 import numpy as np
+from torch.utils.data import Dataset
 
 from moe_ft.data.conversation import Json
 from moe_ft.data.encoder import Encoder
@@ -13,31 +15,34 @@ from moe_ft.data.layouts.tokenised import read_tokenised
 from moe_ft.errors import UserError
 from moe_ft.example import Example
 
-Collator = Callable[[list[Json]], Mapping[str, Json]]
+Collator = Callable[..., Mapping[str, Sequence[object]]]  # from rows to a batch of each field
 _MOST_ROWS = 2000
 
 
-def sample_examples(dataset: Json, encoder: Encoder, collator: Collator | None) -> tuple[Examples, bool]:
+def sample_examples(
+    dataset: Iterable[object] | Dataset | None, encoder: Encoder, collator: Collator | None
+) -> tuple[Examples, bool]:
     """The examples, and whether they have answers to imitate."""
     if isinstance(dataset, Examples):
         return dataset, True
     rows = list(_some_rows(dataset))
-    are_prompts = bool(rows) and all(_is_bare_prompt(row) for row in rows)
-    examples = (_prompt(row, encoder) for row in rows) if are_prompts else _examples(rows, collator)
+    prompts = [row for row in rows if _is_bare_prompt(row)]
+    are_prompts = bool(rows) and len(prompts) == len(rows)
+    examples = (_prompt(row, encoder) for row in prompts) if are_prompts else _examples(rows, collator)
     try:
         return Examples.store(example for example in examples if example.label_count), not are_prompts
     except NothingUsable:
         raise UserError("Retention found no labelled tokens in the trainer's train_dataset.") from None
 
 
-def _some_rows(dataset: Json) -> Iterable[Json]:
+def _some_rows(dataset: Iterable[object] | Dataset | None) -> Iterable[object]:
     if not (isinstance(dataset, Sized) and hasattr(dataset, "__getitem__")):
-        return islice(dataset or (), _MOST_ROWS)
+        return islice(cast(Iterable[object], dataset or ()), _MOST_ROWS)
     chosen = np.random.default_rng(0).choice(len(dataset), min(len(dataset), _MOST_ROWS), replace=False)
     return (dataset[int(place)] for place in np.sort(chosen))
 
 
-def _is_bare_prompt(row: Json) -> bool:
+def _is_bare_prompt(row: object) -> TypeGuard[Mapping[str, Json]]:
     return isinstance(row, Mapping) and "prompt" in row and not {"input_ids", "prompt_ids"} & set(row)
 
 
@@ -49,7 +54,7 @@ def _prompt(row: Mapping[str, Json], encoder: Encoder) -> Example:
     return Example.of(ids, start=len(ids) - 1)
 
 
-def _examples(rows: list[Json], collator: Collator | None) -> Iterator[Example]:
+def _examples(rows: list[object], collator: Collator | None) -> Iterator[Example]:
     for row in rows:
         if isinstance(row, Mapping) and "prompt_ids" in row:  # DPO and KTO
             answer = row["chosen_ids"] if "chosen_ids" in row else row["completion_ids"]

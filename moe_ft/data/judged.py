@@ -52,10 +52,14 @@ class Judged:
             chosen, rejected = examples
             if np.array_equal(chosen.ids, rejected.ids):
                 notes["pairs dropped: their two answers are the same"] += 1
-            elif not np.array_equal(*(example.ids[: example.last_answer.start] for example in examples)):
+            elif not np.array_equal(_prompt_ids(chosen), _prompt_ids(rejected)):
                 notes["pairs dropped: their two answers do not follow the same prompt"] += 1
             else:
                 yield examples
+
+
+def _prompt_ids(example: Example) -> np.ndarray:
+    return example.ids[: example.last_answer.start]
 
 
 def _last_run(example: Example) -> np.ndarray:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import TypedDict
 
 import numpy as np
 
@@ -18,6 +19,16 @@ MAX_REPEATS = 1000
 _OVERLAP = "rows left out of the evaluation, since they are also trained on"
 
 
+class SourceFigures(TypedDict):
+    """As in report/schema.py, which this layer may not import. mypy holds the two together."""
+
+    rows: int
+    examples: int
+    tokens: int
+    evaluation_rows: int
+    notes: dict[str, int]
+
+
 @dataclass
 class SourceData:
     name: str
@@ -25,7 +36,7 @@ class SourceData:
     test: Examples | None = None
     notes: Counter[str] = field(default_factory=Counter)
 
-    def figures(self) -> dict[str, object]:
+    def figures(self) -> SourceFigures:
         return {
             "rows": self.train.row_count,
             "examples": len(self.train),
@@ -44,7 +55,7 @@ class Data:
     parts: list[SourceData]
     test_is_by_source: bool = True
 
-    def figures(self) -> dict[str, dict[str, object]]:
+    def figures(self) -> dict[str, SourceFigures]:
         return {part.name: part.figures() for part in self.parts}
 
 
@@ -60,12 +71,9 @@ def load_data(
     if weights and (len(weights) != len(sources) or not all(0 < weight < np.inf for weight in weights)):
         raise UserError(f"--data_weights takes a number above 0 for each of the {len(sources)} sources of --data.")
     parts = [_load_source(encoder, source, evaluation is None, objective) for source in sources]
-    for number, part in enumerate(parts):
-        if part.name == "The data set" and len(parts) > 1:
-            part.name = f"Data set {number + 1}"
-        elif part.name in [other.name for other in parts[:number]]:
-            raise UserError(f"--data names {part.name} twice. To repeat a source, give it a larger --data_weights.")
-    if was_read := not all(isinstance(source, Examples) for source in sources):
+    _name_apart(parts)
+    was_read = not all(isinstance(source, Examples) for source in sources)
+    if was_read:
         encoder.require_named_columns()
     if evaluation is None and most_held_out:
         _hold_out(parts, most_held_out)
@@ -75,12 +83,12 @@ def load_data(
     notes, test = Counter[str](), None
     if evaluation is not None:
         given = encoder.load(evaluation, True, objective)
-        notes.update(_of_evaluation(given))
-        test = _apart(given, train, notes)
+        notes.update(_evaluation_notes(given))
+        test = _without_trained(given, train, notes)
         if overlap := notes[_OVERLAP]:
             say(f"{overlap} {_OVERLAP}.")
     for part in parts:
-        part.test = _apart(part.test, train, part.notes) if part.test else None
+        part.test = _without_trained(part.test, train, part.notes) if part.test else None
         part.train.notes = dict(part.notes)
         if was_read:
             announce(part.name, part.train)
@@ -93,11 +101,22 @@ def load_data(
     return Data(train, test or None, parts, evaluation is None)
 
 
+def _name_apart(parts: list[SourceData]) -> None:
+    """Number the sources that have no name of their own, and refuse a name that comes twice."""
+    for number, part in enumerate(parts):
+        if part.name == "The data set" and len(parts) > 1:
+            part.name = f"Data set {number + 1}"
+        elif part.name in [other.name for other in parts[:number]]:
+            raise UserError(f"--data names {part.name} twice. To repeat a source, give it a larger --data_weights.")
+
+
 def _joined(parts: dict[int, Examples]) -> Examples:
-    return parts[0][:] if set(parts) == {0} else Examples.join(parts)
+    if set(parts) == {0}:
+        return parts[0][:]  # the same files, but notes of its own
+    return Examples.join(parts)
 
 
-def _of_evaluation(examples: Examples) -> dict[str, int]:
+def _evaluation_notes(examples: Examples) -> dict[str, int]:
     return {f"evaluation {what}": count for what, count in examples.notes.items()}
 
 
@@ -110,7 +129,7 @@ def _load_source(encoder: Encoder, source: Source, with_test: bool, objective: O
     if splits.evaluation and with_test:
         try:
             part.test = encoder.load_parts(f"The evaluation split of {splits.name}", splits.evaluation, None, objective)
-            part.notes.update(_of_evaluation(part.test))
+            part.notes.update(_evaluation_notes(part.test))
         except NothingUsable:  # benchmarks often publish their test split without its answers
             part.notes["evaluation splits without a usable row"] += 1
     return part
@@ -121,7 +140,8 @@ def _hold_out(parts: list[SourceData], most: int) -> None:
     for part in parts:
         if part.test is None and part.train.distinct_rows > 1:
             before = part.train.row_count
-            count = min(max(round(HELD_OUT_SHARE * before), 1), each, part.train.distinct_rows - 1)
+            usual = max(round(HELD_OUT_SHARE * before), 1)
+            count = min(usual, each, part.train.distinct_rows - 1)
             part.train, part.test = part.train.hold_out(count)
             if duplicates := before - count - part.train.row_count:
                 part.notes["duplicates of held-out rows, which are left out with them"] += duplicates
@@ -142,7 +162,7 @@ def _repeat(parts: list[SourceData], weights: Sequence[float]) -> None:
             part.notes["repeats of rows in each epoch, for --data_weights"] = wanted - have
 
 
-def _apart(test: Examples, train: Examples, notes: Counter[str]) -> Examples:
+def _without_trained(test: Examples, train: Examples, notes: Counter[str]) -> Examples:
     apart = test.without(train)
     if overlap := test.row_count - apart.row_count:
         notes[_OVERLAP] += overlap

@@ -14,9 +14,11 @@ from moe_ft.data.files import DOCUMENT_TYPES, FILE_TYPES, file_parts
 from moe_ft.data.rows import Part, Row, file_type
 from moe_ft.data.splits import Split, split_of, without_split
 from moe_ft.errors import UserError, first_line
+from moe_ft.example import Example
 from moe_ft.files import STATE_FOLDER
 
-Source = str | Path | Mapping[str, Iterable[Json]] | Iterable[Json]
+Rows = Iterable[Mapping[str, Json] | str | Example]  # a list, a `datasets` object or a pandas frame
+Source = str | Path | Sequence[str | Path] | Rows | Mapping[str, Rows]  # a mapping holds named splits
 _NEVER_DATA = re.compile(
     r"(licen[cs]e|copying|notice|citation|requirements)([-_]\w+)?\.(txt|md)|(dataset_infos?|metadata|config)\.json|~\$.*"
 )
@@ -63,7 +65,7 @@ def open_source(source: Source) -> Splits:
     return _divided(name, _hub_parts(name), notes)
 
 
-def _dataset_parts(name: object, dataset: Mapping[str, Iterable[Json]] | Iterable[Json]) -> list[Part]:
+def _dataset_parts(name: object, dataset: Iterable[object]) -> list[Part]:
     if not isinstance(dataset, Mapping):
         return [Part("", partial(dataset_rows, name, dataset))]
     if len(dataset) > 1 and "train" not in map(split_of, map(str, dataset)):
@@ -78,9 +80,10 @@ def _hub_parts(source: str) -> list[Part]:
     """`owner/name`, `owner/name:split` or `owner/name:config:split`, where the split may be left empty."""
     import datasets
 
-    name, *rest = source.split(":")
+    name, *config = source.split(":")
+    split = config.pop() if config else ""
     try:
-        dataset = datasets.load_dataset(name, *rest[:-1], split=rest[-1] or None if rest else None)
+        dataset = datasets.load_dataset(name, *config, split=split or None)
     except (OSError, ValueError) as error:
         raise UserError(f"{source} is neither a file nor a Hub data set that loads: {first_line(error)}") from error
     return _by_split_column(_dataset_parts(source, dataset))

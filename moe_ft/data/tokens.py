@@ -31,8 +31,10 @@ class Tokens:
         self._ready = dict(zip(ordinary, self._encode_all(ordinary), strict=True))
 
     def _encode_all(self, texts: list[str]) -> list[np.ndarray]:
-        options = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
-        return [np.array(ids, np.int64) for ids in self.tokenizer(texts, **options)["input_ids"]] if texts else []
+        if not texts:
+            return []
+        encoded = self.tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)
+        return [np.array(ids, np.int64) for ids in encoded["input_ids"]]
 
     def encode(self, text: str) -> np.ndarray:
         if (ready := self._ready.get(text)) is not None:
@@ -42,6 +44,11 @@ class Tokens:
         if _LITERAL in text:
             return np.array(self._literal_tokenizer.encode(text, add_special_tokens=False).ids, np.int64)
         return self._encode_all([text])[0]
+
+    def decode(self, ids: list[int] | np.ndarray, skip_special_tokens: bool = False) -> str:
+        text = self.tokenizer.decode(ids, skip_special_tokens=skip_special_tokens, clean_up_tokenization_spaces=False)
+        assert isinstance(text, str)  # it is a list only for a batch
+        return text
 
     def continuation(self, context: str, text: str) -> np.ndarray:
         """The tokens of `text` where it follows `context`, whose own tokens stay as they are."""

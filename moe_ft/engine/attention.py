@@ -1,11 +1,12 @@
 """Attention over a packed batch: each example's tokens are gathered into a row of their own, and attend causally."""
 
 import sys
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from moe_ft.compat import eager_mask, sdpa_attention_forward, sdpa_mask
@@ -20,8 +21,14 @@ class NotPackable(Exception):
 
 
 def _attend(
-    kind: str, module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any = None, **options: Any
-) -> tuple[Tensor, Any]:
+    kind: str,
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None = None,
+    **options: Any,
+) -> tuple[Tensor, Tensor | None]:
     stock = sdpa_attention_forward if kind == "sdpa" else sys.modules[type(module).__module__].eager_attention_forward
     batch: Batch | None = options.pop(BATCH_KWARG, None)
     if batch is None or not batch.groups:
@@ -39,7 +46,13 @@ def _attend(
     return (output if batch.origins is None else output.index_select(0, batch.origins))[None], None
 
 
-def _attend_rows(kind: str, stock: Any, module: Any, rows: list[Tensor], options: dict[str, Any]) -> Tensor:
+def _attend_rows(
+    kind: str,
+    stock: Callable[..., tuple[Tensor, Tensor | None]],
+    module: nn.Module,
+    rows: list[Tensor],
+    options: dict[str, Any],
+) -> Tensor:
     query, key, value = rows
     length, window = query.shape[2], options.get("sliding_window")
     causal = kind == "sdpa" and (window is None or length <= window)

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 import torch
@@ -20,7 +19,7 @@ class Batch:
     """A "node" is one position of the flattened input."""
 
     members: list[int]  # which of the given examples these are
-    inputs: dict[str, Any]  # keyword arguments for the model
+    inputs: dict[str, object]  # keyword arguments for the model
     uses: Tensor  # (nodes,) how many examples run through each node; 0 for padding
     positions: Tensor  # (nodes,)
     predictors: Tensor  # (labels,) the node that predicts each labelled token, example by example

@@ -9,9 +9,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import FunctionCtx
 
 _BLOCK_ROWS = 256  # queries, over all the heads that share a key
 _BLOCK_SCORES = 1 << 19
+_Region = tuple[slice, slice]  # heads, and positions
 
 
 def blocked_attention(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
@@ -22,7 +24,7 @@ def blocked_attention(query: Tensor, key: Tensor, value: Tensor, scale: float) -
     return output.unflatten(0, (rows, key_heads)).transpose(1, 2).flatten(2, 3)
 
 
-def _blocks(query: Tensor, key: Tensor) -> Iterator[tuple[Any, Any, Tensor]]:
+def _blocks(query: Tensor, key: Tensor) -> Iterator[tuple[_Region, _Region, Tensor]]:
     """For each block: where its queries are, where the keys that they see are, and its attention weights."""
     heads, length, sharing = query.shape[:3]
     size = min(max(_BLOCK_ROWS // sharing, 1), length)
@@ -40,7 +42,7 @@ class _Blocked(torch.autograd.Function):
     """Queries are (key heads, length, queries for each key, size). The weights are recomputed, not kept."""
 
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def forward(ctx: FunctionCtx, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         ctx.save_for_backward(query, key, value)
         output = value.new_empty(*query.shape[:3], value.shape[-1])
         for asking, seen, weights in _blocks(query, key):

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 _CHUNK_LOGITS = {"cpu": 1 << 23, "cuda": 1 << 26}
+ChunkLoss = Callable[[Tensor, slice], Tensor]  # from a chunk's logits, and the rows that it covers
 
 
 @dataclass(frozen=True)
@@ -43,8 +44,8 @@ class Head:
 
         return self._summed(hidden, loss)
 
-    def _summed(self, hidden: Tensor, loss: Callable[[Tensor, slice], Tensor]) -> Tensor:
-        return _ChunkedLoss.apply((self, loss, torch.is_grad_enabled()), hidden, self.weight, self.bias)
+    def _summed(self, hidden: Tensor, loss: ChunkLoss) -> Tensor:
+        return _ChunkedLoss.apply(self, loss, torch.is_grad_enabled(), hidden, self.weight, self.bias)
 
 
 def kl_per_token(reference: Tensor, other: Tensor) -> Tensor:
@@ -56,13 +57,14 @@ class _ChunkedLoss(torch.autograd.Function):
     """Takes each chunk's gradient while its logits exist, so that they are neither kept nor recomputed."""
 
     @staticmethod
-    def forward(ctx: Any, plan: tuple[Any, ...], hidden: Tensor, *parameters: Any) -> Tensor:
-        head, loss, will_train = plan
-        wanted = [will_train and want for want in ctx.needs_input_grad[2:]]
-        leaves: list[Any] = [
-            p if p is None else p.detach().requires_grad_(w) for p, w in zip(parameters, wanted, strict=True)
-        ]
-        head = Head(leaves[0], leaves[1], head.scale, head.cap)
+    def forward(
+        ctx: Any, head: Head, loss: ChunkLoss, will_train: bool, hidden: Tensor, weight: Tensor, bias: Tensor | None
+    ) -> Tensor:
+        # Detached, so that each chunk's backward pass stops here and its gradients add up in `grad`.
+        weight = weight.detach().requires_grad_(will_train and weight.requires_grad)
+        if bias is not None:
+            bias = bias.detach().requires_grad_(will_train and bias.requires_grad)
+        head = Head(weight, bias, head.scale, head.cap)
         total, grad_hidden = torch.zeros((), device=hidden.device), torch.zeros_like(hidden)
         for rows in head.chunks(len(hidden)):
             with torch.set_grad_enabled(will_train):
@@ -70,14 +72,13 @@ class _ChunkedLoss(torch.autograd.Function):
                 value = loss(head.logits(chunk), rows)
             if will_train:
                 value.backward()
-                grad_hidden[rows] = chunk.grad  # type: ignore[assignment]
+                assert chunk.grad is not None
+                grad_hidden[rows] = chunk.grad
             total += value.detach()
-        ctx.grads = [
-            grad_hidden,
-            *(leaf.grad if leaf is not None and want else None for leaf, want in zip(leaves, wanted, strict=True)),
-        ]
+        ctx.grads = grad_hidden, weight.grad, None if bias is None else bias.grad
         return total
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-        return None, *(None if saved is None else saved * grad for saved in ctx.grads)
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        scaled = [None if saved is None else saved * grad for saved in ctx.grads]
+        return None, None, None, *scaled

@@ -34,7 +34,10 @@ def skipping_unread_tokens(model: nn.Module, decoder_name: str, experts_name: st
         needed = getattr(kwargs.get(BATCH_KWARG), "needed", None)
 
     def skip(_: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        return args if needed is None else (args[0], args[1], args[2] * needed)
+        if needed is None:
+            return args
+        hidden, picks, weights = args
+        return hidden, picks, weights * needed
 
     with (
         model.get_submodule(decoder_name).register_forward_pre_hook(enter_layer, with_kwargs=True),

@@ -106,14 +106,14 @@ class Runner:
 
         `through` is a wrapper (DDP) that must see the call. `labelled_only` skips the last layer's experts elsewhere.
         """
-        seen: list[Tensor] = []
-        sharded = ranks.is_sharded(self.model)
+        final_states: Tensor | None = None
+        head: Head | None = None
 
         def intercept(module: nn.Linear, args: tuple[Tensor, ...]) -> tuple[Tensor]:
-            # A sharded head is freed after the call, so it is copied.
-            parts = [p if p is None or not sharded else ranks.whole(p).clone() for p in (module.weight, module.bias)]
-            seen.extend([args[0], *(p if p is None else p[: self.traits.vocabulary] for p in parts)])
-            return (args[0][:1, :1],)
+            nonlocal final_states, head
+            if head is None:
+                final_states, head = args[0], self._head_of(module)
+            return (args[0][:1, :1],)  # the model's own logits are not needed, so it gets a single token
 
         if labelled_only and batch.groups:
             nothing = torch.zeros_like(batch.uses, dtype=torch.bool)
@@ -125,10 +125,21 @@ class Runner:
             extra = {BATCH_KWARG: batch} if batch.groups else {}
             logits = (through or self.model)(**batch.inputs, **extra, output_router_logits=False).logits
         count_work(len(batch.uses) * (BACKWARD_WORK if torch.is_grad_enabled() else 1))
-        hidden = seen[0].flatten(0, 1).index_select(0, batch.predictors)
+        assert final_states is not None and head is not None
+        hidden = final_states.flatten(0, 1).index_select(0, batch.predictors)
         if ranks.world_size() > 1 and logits.requires_grad:
             hidden = hidden + 0 * logits.sum().to(hidden.dtype)  # DDP and FSDP wait for a gradient on the output
-        return hidden, Head(seen[1], seen[2], self.traits.logit_scale, self.traits.logit_cap)
+        return hidden, head
+
+    def _head_of(self, module: nn.Linear) -> Head:
+        def kept(tensor: Tensor) -> Tensor:
+            if ranks.is_sharded(self.model):  # a sharded head is freed after its call
+                tensor = ranks.whole(tensor).clone()
+            return tensor[: self.traits.vocabulary]
+
+        weight = kept(module.weight)
+        bias = None if module.bias is None else kept(module.bias)
+        return Head(weight, bias, self.traits.logit_scale, self.traits.logit_cap)
 
     def sweep(
         self, examples: Sequence[Example], title: str | None = None, max_examples: int | None = None
@@ -139,7 +150,8 @@ class Runner:
         """
         packed = self.traits.packs
         groups = split_by_budget(examples, self.token_budget, packed, self.share_prefixes, max_examples)
-        for group in track(ranks.my_share(groups + [[]] * (-len(groups) % ranks.world_size())), title, "batches"):
+        idle_turns = -len(groups) % ranks.world_size()
+        for group in track(ranks.my_share(groups + [[]] * idle_turns), title, "batches"):
             batch = make_batch(examples, group, self.device, packed, self.share_prefixes) if group else self._filler()
             with self.inference():
                 hidden, head = self.forward(batch)
@@ -170,9 +182,15 @@ class Runner:
                 input_ids=torch.ones(1, 2, dtype=torch.long, device=self.device), use_cache=False
             ).logits
         seen, fed = logits[0, 0, :4].double().cpu(), torch.tensor(_PROBE_LOGITS).double()
-        cap = float(seen[3]) if seen[3] / fed[3] < 0.5 * seen[0] / fed[0] else None
-        scale = float((seen[0] if cap is None else cap * torch.atanh(seen[0] / cap)) / fed[0])
-        if not torch.allclose(seen, fed * scale if cap is None else cap * torch.tanh(fed * scale / cap), rtol=1e-3):
+        gains = seen / fed
+        if gains[-1] < 0.5 * gains[0]:  # the largest logit fell far short, so it shows the cap
+            cap = float(seen[-1])
+            scale = float(cap * torch.atanh(seen[0] / cap) / fed[0])
+            expected = cap * torch.tanh(fed * scale / cap)
+        else:
+            cap, scale = None, float(gains[0])
+            expected = fed * scale
+        if not torch.allclose(seen, expected, rtol=1e-3):
             raise UserError(f"moe_ft does not know how {self.model.config.model_type} transforms its logits.")
         return Traits(scale, cap, logits.shape[-1])
 
@@ -187,19 +205,26 @@ class Runner:
         def poison(_: nn.Module, __: object, embeddings: Tensor) -> Tensor:
             return embeddings.index_fill(1, torch.arange(3, device=embeddings.device), torch.nan)
 
-        alone = self.forward(make_batch(examples, [1], self.device, False, False))[0].float()
-        (last_name, last_decoder), last_moe = decoder_layers(self.model)[-1], find_layers(self.model)[-1]
-        calls: list[int] = []
+        last_layer_calls = 0
+
+        def count_call(*_: object) -> None:
+            nonlocal last_layer_calls
+            last_layer_calls += 1
+
+        alone, _ = self.forward(make_batch(examples, [1], self.device, packed=False, share_prefixes=False))
+        last_name, last_decoder = decoder_layers(self.model)[-1]
+        last_moe = find_layers(self.model)[-1]
         with (
             packed_attention(self._config),
             self.model.get_input_embeddings().register_forward_hook(poison),
-            last_decoder.register_forward_hook(lambda *_: calls.append(1)),
+            last_decoder.register_forward_hook(count_call),
         ):
             try:
-                packed = self.forward(make_batch(examples, [0, 1], self.device, True, False))[0][2:].float()
+                both, _ = self.forward(make_batch(examples, [0, 1], self.device, packed=True, share_prefixes=False))
             except NotPackable:
                 return
-        if (packed - alone).norm() < 0.2 * alone.norm():
-            ends_in_experts = len(calls) == 1 and last_moe.decoder is last_decoder
+        packed = both[examples[0].label_count :]
+        if (packed.float() - alone.float()).norm() < 0.2 * alone.float().norm():
+            ends_in_experts = last_layer_calls == 1 and last_moe.decoder is last_decoder
             last_layer = (last_name, last_moe.experts_name) if ends_in_experts else None
             self.traits = replace(self.traits, packs=True, last_layer=last_layer)

@@ -6,7 +6,8 @@ that its rows stay in cache from gather to combine. On CUDA one tile holds every
 
 from collections.abc import Callable
 from functools import cache
-from typing import Any
+from itertools import pairwise
+from typing import TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -17,6 +18,7 @@ from moe_ft.storage.stacks import StoredStack
 Stack = Tensor | StoredStack  # (experts, outputs, inputs)
 _BF16_ROW_STEP = 16  # the CPU's bf16 kernels are compiled for each shape, so few shapes are faster
 _FEW_ROWS = 192
+Function = TypeVar("Function", bound=Callable[..., object])
 compiled = cache(lambda function: torch.compile(function, dynamic=True))
 
 
@@ -26,7 +28,7 @@ class ExpertTile:
     def __init__(self, expert: int, slots: Tensor, tokens: Tensor) -> None:
         self.expert, self.slots, self.tokens = expert, slots, tokens
 
-    def fuse(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    def fuse(self, function: Function) -> Function:
         return function
 
     def product(self, rows: Tensor, stack: Stack, backward: bool = False, add_to: Tensor | None = None) -> Tensor:
@@ -75,8 +77,8 @@ class GroupedTile:
         self.row_of_slot = torch.empty_like(slots).scatter_(0, slots, torch.arange(len(slots), device=slots.device))
         self.row_of_slot = self.row_of_slot.view(shape)
 
-    def fuse(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        return compiled(function) if fuses(self.slots.device) else function
+    def fuse(self, function: Function) -> Function:
+        return cast(Function, compiled(function)) if fuses(self.slots.device) else function
 
     def product(self, rows: Tensor, stack: Stack, backward: bool = False, add_to: Tensor | None = None) -> Tensor:
         matrices = stack.matrices(slice(None), rows.dtype) if isinstance(stack, StoredStack) else stack.to(rows.dtype)
@@ -126,11 +128,14 @@ def make_tiles(index: Tensor, weights: Tensor, count: int, dtype: torch.dtype, a
     step = _BF16_ROW_STEP if dtype == torch.bfloat16 else 1
     tiles: list[Tile] = []
     bounds = [0, *ends.tolist()]
-    for expert, (start, end) in enumerate(zip(bounds, bounds[1:], strict=False)):
-        if end > start:
-            own_slots, own_tokens = slots[start:end], tokens[start:end]
-            if end - start > step // 2 and (padding := (start - end) % step):
-                own_slots = F.pad(own_slots, (0, padding), value=index.numel())
-                own_tokens = F.pad(own_tokens, (0, padding))
-            tiles.append(ExpertTile(expert, own_slots, own_tokens))
+    for expert, (start, end) in enumerate(pairwise(bounds)):
+        rows = end - start
+        if not rows:
+            continue
+        own_slots, own_tokens = slots[start:end], tokens[start:end]
+        padding = -rows % step
+        if padding and rows > step // 2:
+            own_slots = F.pad(own_slots, (0, padding), value=index.numel())
+            own_tokens = F.pad(own_tokens, (0, padding))
+        tiles.append(ExpertTile(expert, own_slots, own_tokens))
     return tiles

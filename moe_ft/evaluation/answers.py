@@ -2,11 +2,13 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import cast
 
+import numpy as np
 import torch
+from torch import Tensor
 from transformers import GenerationConfig
 
 from moe_ft import ranks
@@ -14,6 +16,7 @@ from moe_ft.data.encoder import Encoder
 from moe_ft.engine.runner import Runner
 from moe_ft.example import Example, repeats_itself
 from moe_ft.progress import DECODING_WORK, count_work, track
+from moe_ft.report.schema import Habits
 
 _ROWS = 16
 _PLAIN_PROMPT_TOKENS = 32
@@ -65,15 +68,17 @@ def generate_answers(runner: Runner, encoder: Encoder, prompts: Sequence[list[in
         pad_token_id=pad,
         use_cache=True,
     )
+    generate = cast(Callable[..., Tensor], runner.model.generate)  # every causal LM has it, but not their base class
+    longest = max(map(len, mine), default=1)
+    at_once = min(max(runner.token_budget // longest, 1), _ROWS)
     answers = []
-    at_once = min(max(runner.token_budget // max(map(len, mine), default=1), 1), _ROWS)
     for start in track(range(0, len(mine), at_once), "Generating answers", "batches"):
         rows = mine[start : start + at_once]
         width = max(map(len, rows))
         ids = torch.tensor([[pad] * (width - len(row)) + row for row in rows], device=runner.device)
         mask = torch.tensor([[0] * (width - len(row)) + [1] * len(row) for row in rows], device=runner.device)
         with runner.inference():
-            generated = runner.model.generate(input_ids=ids, attention_mask=mask, generation_config=settings)
+            generated = generate(input_ids=ids, attention_mask=mask, generation_config=settings)
         count_work(ids.numel() + generated[:, width:].numel() * DECODING_WORK)
         for tokens in generated[:, width:].tolist():
             end = next((place for place, token in enumerate(tokens) if token in stops), None)
@@ -82,11 +87,11 @@ def generate_answers(runner: Runner, encoder: Encoder, prompts: Sequence[list[in
     return answers if sharded else ranks.join_shares(answers)
 
 
-def decode(encoder: Encoder, tokens: Any, plain: bool = False) -> str:
-    return encoder.tokenizer.decode(tokens, skip_special_tokens=plain, clean_up_tokenization_spaces=False)
+def decode(encoder: Encoder, tokens: list[int] | np.ndarray, plain: bool = False) -> str:
+    return encoder.tokens.decode(tokens, skip_special_tokens=plain)
 
 
-def habits(answers: Sequence[Answer]) -> dict[str, float | None]:
+def habits(answers: Sequence[Answer]) -> Habits:
     calls = [answer.tool_call_is_valid for answer in answers if answer.tool_call_is_valid is not None]
     return {
         "stops": sum(answer.stopped for answer in answers) / len(answers),

@@ -4,11 +4,11 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from moe_ft import ranks
 from moe_ft.anatomy.growth import Growth, expert_groups
@@ -102,10 +102,11 @@ def compare(
 ) -> Comparison:
     """`each` is called after both models have run a batch."""
     mine = ranks.my_share(examples)
-    tokens: list[Any] = [None] * len(mine)
+    tokens: dict[int, np.ndarray] = {}
     routing: dict[str, Tensor] = {}
     numbering = _shared_numbering(base, tuned)
-    for batch in track((tuned if base.traits.packs else base).batches(mine), title, "batches"):
+    batcher = tuned if base.traits.packs else base  # batches are packed only if both models can take that
+    for batch in track(batcher.batches(mine), title, "batches"):
         before = run_pass(base, batch)
         after = before if tuned is base else run_pass(tuned, batch)
         if not batch.members:
@@ -119,9 +120,11 @@ def compare(
         table = torch.cat([_predictions(before, after, batch.targets), torch.stack(by_node, 1)[batch.predictors]], 1)
         for member, values in zip(batch.members, table.cpu().split(batch.label_counts), strict=True):
             tokens[member] = values.numpy()
-    parts = [part for part in ranks.from_all(routing) if part]
-    totals = {name: torch.stack([part[name] for part in parts]).sum(0) for name in (parts[0] if parts else ())}
-    return Comparison(examples, ranks.join_shares(tokens), totals)
+    totals = {}
+    for part in ranks.from_all(routing):
+        for name, value in part.items():
+            totals[name] = totals.get(name, 0) + value
+    return Comparison(examples, ranks.join_shares([tokens[place] for place in range(len(mine))]), totals)
 
 
 @torch.no_grad()
@@ -139,8 +142,13 @@ def _predictions(before: Pass, after: Pass, targets: Tensor) -> Tensor:
     return torch.cat(chunks)
 
 
-def _shared_numbering(base: Runner, tuned: Runner) -> tuple[Tensor, int] | None:
-    """The base's number for each of the tuned model's experts, and how many are old; None if they do not correspond."""
+class _Numbering(NamedTuple):
+    order: Tensor  # the base's number for each of the tuned model's experts
+    old_count: int
+
+
+def _shared_numbering(base: Runner, tuned: Runner) -> _Numbering | None:
+    """None if the two models' experts do not correspond."""
     if not (has_experts(base.model) and has_experts(tuned.model)):
         return None
     old, new = find_layers(base.model), find_layers(tuned.model)
@@ -149,13 +157,14 @@ def _shared_numbering(base: Runner, tuned: Runner) -> tuple[Tensor, int] | None:
     # An overlay already numbers its experts last. An export interleaves them where routing is grouped.
     groups = expert_groups(tuned.model.config) if new[0].columns is None else 1
     order = Growth(old[0].num_experts, new[0].width, groups, [], {}, {}).order
-    return torch.tensor(order, device=tuned.device), old[0].num_experts
+    return _Numbering(torch.tensor(order, device=tuned.device), old[0].num_experts)
 
 
 def _routing_totals(
-    before: Pass, after: Pass, batch: Batch, numbering: tuple[Tensor, int] | None
+    before: Pass, after: Pass, batch: Batch, numbering: _Numbering | None
 ) -> tuple[dict[str, Tensor], Tensor | None]:
-    totals = {name: p.usage for name, p in (("usage_before", before), ("usage_after", after)) if p.usage is not None}
+    usage = {"usage_before": before.usage, "usage_after": after.usage}
+    totals = {name: counts for name, counts in usage.items() if counts is not None}
     if numbering is None or before.picks is None or after.picks is None:
         return totals, None
     order, old_count = numbering
@@ -171,7 +180,7 @@ def _routing_totals(
 def rounding_floor(base: Runner, examples: Sequence[Example]) -> float:
     """The KL between two runs of the base whose embeddings differ by one rounding."""
 
-    def nudge(_: Any, __: Any, embeddings: Tensor) -> Tensor:
+    def nudge(_: nn.Module, __: object, embeddings: Tensor) -> Tensor:
         signs = 1 - 2 * (torch.arange(embeddings.shape[-1], device=embeddings.device) % 2)
         return (embeddings.double() * (1 + signs.double() * torch.finfo(embeddings.dtype).eps / 2)).to(embeddings.dtype)
 

@@ -1,17 +1,17 @@
 """Does the router treat hard tokens differently from easy ones?"""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from moe_ft.evaluation.comparison import Comparison
+from moe_ft.report.schema import Difficulty, DifficultyBucket
 
 BUCKETS = ("easiest", "easy", "middle", "hard", "hardest")
 _NOTABLE = 0.2  # rank correlation
 
 
-def difficulty_buckets(comparisons: Sequence[Comparison]) -> dict[str, Any] | None:
+def difficulty_buckets(comparisons: Sequence[Comparison]) -> Difficulty | None:
     """Fifths of the tokens by the base's loss, with the tuned model's routing in each."""
     columns = {
         name: np.concatenate([c.per_token(name) for c in comparisons])
@@ -19,9 +19,17 @@ def difficulty_buckets(comparisons: Sequence[Comparison]) -> dict[str, Any] | No
     }
     if len(columns["entropy"]) < len(BUCKETS) or not np.isfinite(columns["entropy"]).all():
         return None
-    buckets = [
-        {"name": name, "tokens": len(rows)} | {key: float(values[rows].mean()) for key, values in columns.items()}
-        for name, rows in zip(BUCKETS, np.array_split(columns["nll_before"].argsort(), len(BUCKETS)), strict=True)
+    by_loss = columns["nll_before"].argsort()
+    buckets: list[DifficultyBucket] = [
+        {
+            "name": name,
+            "tokens": len(rows),
+            "nll_before": float(columns["nll_before"][rows].mean()),
+            "nll_after": float(columns["nll_after"][rows].mean()),
+            "entropy": float(columns["entropy"][rows].mean()),
+            "effective": float(columns["effective"][rows].mean()),
+        }
+        for name, rows in zip(BUCKETS, np.array_split(by_loss, len(BUCKETS)), strict=True)
     ]
     ranked = [columns[name].argsort().argsort() for name in ("nll_before", "entropy")]
     correlation = float(np.min(np.corrcoef(np.stack(ranked)))) if np.ptp(columns["entropy"]) > 1e-6 else 0.0

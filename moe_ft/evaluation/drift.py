@@ -1,8 +1,8 @@
 """How far a checkpoint on disk is from another model, without holding its experts in memory."""
 
 from collections.abc import Sequence
-from typing import Any
 
+from moe_ft.anatomy.layers import ModelLike
 from moe_ft.data.encoder import Encoder
 from moe_ft.data.suite import built_in_suite
 from moe_ft.engine.runner import Runner
@@ -14,10 +14,9 @@ from moe_ft.loading import base_checkpoint, load_model, load_tokenizer, load_tra
 from moe_ft.overlay.config import OverlayConfig
 
 
-def kl_to_checkpoint(reference: Any, folder: PathLike, examples: Sequence[Example]) -> float:
-    return compare(Runner(reference), Runner(load_model(folder, experts_on_disk=True)), examples, "Comparing").mean(
-        "kl"
-    )
+def kl_to_checkpoint(reference: ModelLike, folder: PathLike, examples: Sequence[Example]) -> float:
+    base, saved = Runner(reference), Runner(load_model(folder, experts_on_disk=True))
+    return compare(base, saved, examples, "Comparing").mean("kl")
 
 
 def suite_sample(encoder: Encoder, tokens: int) -> list[Example]:

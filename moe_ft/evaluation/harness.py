@@ -1,7 +1,6 @@
 """Everything that a report says about a base and a tuned model."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -14,10 +13,12 @@ from moe_ft.evaluation.answers import decode, generate_answers, habits, split_ex
 from moe_ft.evaluation.comparison import Comparison, compare
 from moe_ft.evaluation.difficulty import difficulty_buckets
 from moe_ft.evaluation.forgetting import forgetting_figures, learning_figures, measured_part
+from moe_ft.evaluation.metric import Metric
 from moe_ft.evaluation.preferences import preference_figures
 from moe_ft.evaluation.tasks import Tasks
 from moe_ft.example import Example
 from moe_ft.progress import DECODING_WORK
+from moe_ft.report.schema import AnswerRow, Answers, HitRates, Learning, Report, Routing, WorstExample
 from moe_ft.routing.usage import shares
 
 NEW_DOMAIN = "new domain"
@@ -26,7 +27,7 @@ _SHOWN_CHARACTERS = 600
 _SAMPLE_ANSWER_TOKENS = {"cpu": 40, "cuda": 256}
 
 
-def hit_rates(counts: Tensor) -> list[list[float]]:
+def hit_rates(counts: Tensor) -> HitRates:
     return shares(counts).double().round(decimals=5).tolist()
 
 
@@ -37,7 +38,7 @@ class Harness:
     original: dict[str, Examples]
     tokens: int
     sample_answers: int = 0
-    metrics: dict[str, Any] = field(default_factory=dict)
+    metrics: dict[str, Metric] = field(default_factory=dict)
     tasks: Tasks | None = None
     source_names: list[str] = field(default_factory=list)  # of `new.sources`, if there are several
 
@@ -52,23 +53,18 @@ class Harness:
         tokens = sum(map(len, measured)) + (int(self.new.lengths.sum()) if self.new else 0)
         return 2 * (tokens + 2 * self.sample_answers * _SAMPLE_ANSWER_TOKENS["cpu"] * DECODING_WORK)
 
-    def run(self, base: Runner, tuned: Runner) -> dict[str, Any]:
-        report: dict[str, Any] = {"new": None, "original": {}}
-        comparisons = {}
+    def run(self, base: Runner, tuned: Runner) -> Report:
+        report: Report = {"new": None, "original": {}}
+        comparisons: dict[str, Comparison] = {}
         if self.new:
             whole = compare(base, tuned, self.new, "Measuring the new domain")
             if not self.new.desirable.all():
                 report["preference"] = preference_figures(whole, self.new)
-        if self.new and self.preferred:
-            comparisons[NEW_DOMAIN] = replace(
-                whole.part(np.flatnonzero(self.new.desirable).tolist()), routing=whole.routing
-            )
-            report["new"] = learning_figures(comparisons[NEW_DOMAIN])
-            report["new_by_source"] = {
-                name: learning_figures(comparisons[NEW_DOMAIN].part(places))
-                for number, name in enumerate(self.source_names)
-                if (places := np.flatnonzero(self.preferred.sources == number).tolist())
-            }
+            if self.preferred:
+                desirable = whole.part(np.flatnonzero(self.new.desirable).tolist())
+                comparisons[NEW_DOMAIN] = replace(desirable, routing=whole.routing)
+                report["new"] = learning_figures(desirable)
+                report["new_by_source"] = self._by_source(desirable, self.preferred.sources)
         for name, examples in self.original.items():
             comparisons[name] = compare(base, tuned, measured_part(examples, self.tokens), f"Measuring {name}")
             report["original"][name] = forgetting_figures(comparisons[name], base)
@@ -78,19 +74,26 @@ class Harness:
         report["worst_examples"] = self._worst(comparisons)
         if self.sample_answers:
             report["answers"] = self._samples(base, tuned)
-        scores = [self._scores(runner) for runner in (base, tuned)]
-        report["scores"] = {name: {"before": value, "after": scores[1][name]} for name, value in scores[0].items()}
+        before, after = self._scores(base), self._scores(tuned)
+        report["scores"] = {name: {"before": before[name], "after": after[name]} for name in before}
         return report
 
-    def _text(self, tokens: Any) -> str:
+    def _by_source(self, comparison: Comparison, sources: np.ndarray) -> dict[str, Learning]:
+        figures = {}
+        for number, name in enumerate(self.source_names):
+            if places := np.flatnonzero(sources == number).tolist():
+                figures[name] = learning_figures(comparison.part(places))
+        return figures
+
+    def _text(self, tokens: list[int] | np.ndarray) -> str:
         text = decode(self.encoder, tokens)
         if self.encoder.tokenizer.chat_template:
             before, after = self.encoder.chat.frame
             text = text.removeprefix(before).removesuffix(after).removesuffix(self.encoder.chat.terminator or "")
         return text if len(text) <= _SHOWN_CHARACTERS else "…" + text[-_SHOWN_CHARACTERS:]
 
-    def _worst(self, comparisons: dict[str, Comparison]) -> list[dict[str, Any]]:
-        rows: list[dict[str, Any]] = []
+    def _worst(self, comparisons: dict[str, Comparison]) -> list[WorstExample]:
+        rows: list[WorstExample] = []
         for name, comparison in comparisons.items():
             before, after = (comparison.per_example(key) / comparison.counts for key in ("nll_before", "nll_after"))
             for place in np.argsort(before - after)[:_WORST_EXAMPLES]:
@@ -106,7 +109,7 @@ class Harness:
         place_in_source = [int((sources[:place] == source).sum()) for place, source in enumerate(sources)]
         return list(self.preferred.select(np.argsort(place_in_source, kind="stable")[:count]))
 
-    def _samples(self, base: Runner, tuned: Runner) -> dict[str, Any]:
+    def _samples(self, base: Runner, tuned: Runner) -> Answers:
         chosen = [(NEW_DOMAIN, example) for example in self._from_every_source(self.sample_answers)]
         chats = [(name, e) for name, examples in self.original.items() for e in examples[:100] if e.has_prompt]
         # Short references, so that an answer has the room to stop.
@@ -116,7 +119,7 @@ class Harness:
         prompts, references = zip(*(split_example(example) for _, example in chosen), strict=True)
         limit = min(2 * max(map(len, references)), _SAMPLE_ANSWER_TOKENS.get(tuned.device.type, 40))
         before, after = (generate_answers(runner, self.encoder, prompts, limit) for runner in (base, tuned))
-        rows = [
+        rows: list[AnswerRow] = [
             {
                 "domain": name,
                 "prompt": self._text(prompt),
@@ -136,15 +139,19 @@ class Harness:
             texts = [decode(self.encoder, reference, plain=True).strip() for reference in references]
             for metric in self.metrics.values():
                 values = metric.compute(predictions=[answer.text.strip() for answer in answers], references=texts)
-                scores |= {f"{metric.name}: {key}": float(v) for key, v in values.items() if isinstance(v, int | float)}
+                for key, value in values.items():
+                    if isinstance(value, int | float):
+                        scores[f"{metric.name}: {key}"] = float(value)
         return scores
 
 
-def _routing(comparison: Comparison) -> dict[str, Any]:
+def _routing(comparison: Comparison) -> Routing:
     totals, tokens = comparison.routing, sum(map(len, comparison.examples))
-    figures: dict[str, Any] = {
-        stage: hit_rates(totals[f"usage_{stage}"]) for stage in ("before", "after") if f"usage_{stage}" in totals
-    }
+    figures: Routing = {}
+    if "usage_before" in totals:
+        figures["before"] = hit_rates(totals["usage_before"])
+    if "usage_after" in totals:
+        figures["after"] = hit_rates(totals["usage_after"])
     if "kept" in totals:
         figures["drift"] = (1 - totals["kept"] / tokens).tolist()
     if "plugin_tokens" in totals:

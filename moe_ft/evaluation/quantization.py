@@ -1,7 +1,6 @@
 """What quantising the experts costs, apart from anything that training did."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
@@ -9,12 +8,13 @@ from moe_ft.anatomy.layers import find_layers
 from moe_ft.engine.runner import Runner
 from moe_ft.evaluation.comparison import compare
 from moe_ft.example import Example
+from moe_ft.report.schema import Quantization
 from moe_ft.routing.usage import shares
 
 _LISTED = 10
 
 
-def quantization_effect(original: Runner, quantized: Runner, examples: Sequence[Example]) -> dict[str, Any]:
+def quantization_effect(original: Runner, quantized: Runner, examples: Sequence[Example]) -> Quantization:
     """An expert is hurt by its weights' relative error, in proportion to how often it is picked."""
     comparison = compare(original, quantized, examples, "Measuring quantisation")
     layers = find_layers(quantized.model)
@@ -24,7 +24,7 @@ def quantization_effect(original: Runner, quantized: Runner, examples: Sequence[
     used = shares(comparison.routing["usage_before"])
     worst = (errors * used).flatten().topk(min(_LISTED, errors.numel())).indices.tolist()
     return {
-        "scheme": quantized.model.expert_quantization,
+        "scheme": vars(quantized.model)["expert_quantization"],
         "kl": comparison.mean("kl"),
         "top1_agreement": comparison.mean("agrees"),
         "routing_overlap": comparison.mean("overlap"),

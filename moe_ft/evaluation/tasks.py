@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+
+from transformers import PreTrainedTokenizerBase
 
 from moe_ft.engine.runner import Runner
 from moe_ft.errors import UserError, first_line
@@ -24,7 +25,7 @@ class Tasks:
         except (KeyError, OSError, ValueError) as error:
             raise UserError(f"Cannot load the tasks {', '.join(names)}: {first_line(error)}") from error
 
-    def scores(self, runner: Runner, tokenizer: Any) -> dict[str, float]:
+    def scores(self, runner: Runner, tokenizer: PreTrainedTokenizerBase) -> dict[str, float]:
         from lm_eval import simple_evaluate
         from lm_eval.models.huggingface import HFLM
 

@@ -23,7 +23,9 @@ def top_experts(layers: Sequence[MoELayer], scores: Tensor, top_p: float) -> dic
     chosen = {}
     for layer, row in zip(layers, scores, strict=True):
         ordered, experts = shares(row[: layer.num_experts]).sort(descending=True, stable=True)
-        chosen[layer.index] = sorted(experts[: int((ordered.cumsum(0) < top_p - 1e-6).sum()) + 1].tolist())
+        falls_short = ordered.cumsum(0) < top_p - 1e-6
+        needed = int(falls_short.sum()) + 1
+        chosen[layer.index] = sorted(experts[:needed].tolist())
     return chosen
 
 
@@ -69,10 +71,12 @@ def select_experts(overlay: Overlay, experts: ExpertChoice, layers: LayerSpec = 
 def _drop_redundant_lora(overlay: Overlay) -> None:
     """An expert that trains in full needs no low-rank update."""
     config = overlay.config
-    kept = {
-        i: [e for e in ids if e not in config.selected_experts.get(i, ())] for i, ids in config.lora_experts.items()
-    }
-    config.lora_experts = {index: ids for index, ids in kept.items() if ids}
+    kept = {}
+    for index, adapted in config.lora_experts.items():
+        selected = config.selected_experts.get(index, ())
+        if remaining := [expert for expert in adapted if expert not in selected]:
+            kept[index] = remaining
+    config.lora_experts = kept
 
 
 def add_experts(overlay: Overlay, count: int, layers: LayerSpec) -> None:
@@ -100,7 +104,7 @@ def set_routers(overlay: Overlay, layers: LayerSpec, train: bool) -> None:
     if train:
         return add_copies(overlay, names)
     for name in [name for name in names if name in config.copies]:
-        copy = overlay.get("copy", name)
+        copy = overlay.tensor("copy", name)
         if torch.equal(copy, overlay.base_tensor(name).to(copy)):
             config.copies.remove(name)
         else:
@@ -112,32 +116,29 @@ def train_layers(overlay: Overlay, layers: LayerSpec, whole_model: bool = False)
     decoders = decoder_layers(overlay.base)
     chosen = tuple(f"{decoders[index][0]}." for index in parse_layers(layers, len(decoders)))
     inside = tuple(f"{name}." for name, _ in decoders)
-    text_parts = (f"{decoders[0][0].rpartition('.')[0].rpartition('.')[0]}.", "lm_head.")  # not a vision tower
+    first_layer_name, _ = decoders[0]
+    backbone = ".".join(first_layer_name.split(".")[:-2])  # `model`, of `model.layers.0`
+    text_parts = (f"{backbone}.", "lm_head.")  # not a vision tower
     excluded = {
         name
         for layer in overlay.layers
         for name in (*layer.expert_names, *overlay.router_names(layer), layer.selection_bias_name)
     }
-    add_copies(
-        overlay,
-        (
-            name
-            for name, tensor in overlay.base.named_parameters()
-            if name not in excluded
-            and tensor.is_floating_point()
-            and (
-                name.startswith(chosen) or (whole_model and name.startswith(text_parts) and not name.startswith(inside))
-            )
-        ),
-    )
+
+    def is_wanted(name: str) -> bool:
+        if name.startswith(inside):
+            return name.startswith(chosen) and name not in excluded
+        return whole_model and name.startswith(text_parts)
+
+    parameters = overlay.base.named_parameters()
+    add_copies(overlay, [name for name, tensor in parameters if is_wanted(name) and tensor.is_floating_point()])
     select_experts(overlay, _every_expert(overlay), layers)
 
 
 def train_shared_experts(overlay: Overlay, layers: LayerSpec) -> None:
     chosen = choose_layers(overlay.base, layers)
-    names = [
-        name for name, role in linear_roles(overlay.base, [layer.index for layer in chosen]).items() if role == "shared"
-    ]
+    roles = linear_roles(overlay.base, [layer.index for layer in chosen])
+    names = [name for name, role in roles.items() if role == "shared"]
     if not names:
         raise UserError("This model has no shared experts. `moe-ft reshape share` adds one.")
     add_copies(overlay, names)

@@ -29,17 +29,22 @@ def fit_rows(
     new = new[~new.opens]  # first tokens are attention sinks in every domain
     count = new.entry.shape[1]
     features = new.features.to(device, torch.float32)
-    quiet = replay and RouterInputs(replay.features.to(features), replay.entry.to(device), replay.best, replay.opens)
-    everything = (
-        features if quiet is None else torch.cat([features, quiet.features[:: len(quiet.features) // 4096 + 1]])
-    )
-    own = torch.nn.functional.one_hot(cluster(features, count), count).bool() & (not dormant)
+    quiet, everything = None, features
+    if replay is not None:
+        quiet = RouterInputs(replay.features.to(features), replay.entry.to(device), replay.best, replay.opens)
+        stride = len(quiet.features) // 4096 + 1
+        everything = torch.cat([features, quiet.features[::stride]])
+    own = torch.nn.functional.one_hot(cluster(features, count), count).bool()  # (tokens, rows)
+    if dormant:
+        own = torch.zeros_like(own)
+    # A live row may also fire on its siblings' tokens at little cost. A dormant one must stay well clear of all.
+    margin, elsewhere_weight = (MARGIN, 1.0) if dormant else (0.0, 0.1)
     entry = new.entry.to(device)
     goal = torch.maximum(new.best.to(device)[:, None], entry + 0.5)
 
     def loss(rows: Tensor) -> Tensor:
         logits = features @ rows.T
-        elsewhere = (logits - entry + MARGIN * dormant).relu().square() * (1.0 if dormant else 0.1)
+        elsewhere = (logits - entry + margin).relu().square() * elsewhere_weight
         reach = torch.where(own, (logits - goal).square(), elsewhere).sum(1).mean()
         if quiet is None:
             return reach

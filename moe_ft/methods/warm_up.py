@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from moe_ft import ranks
 from moe_ft.anatomy.layers import MoELayer, device_of
@@ -16,11 +16,11 @@ from moe_ft.methods.router_rows import firing_rate, fit_rows
 from moe_ft.overlay.model import OverlayModel
 from moe_ft.overlay.tensors import DORMANT_BIAS, is_bias
 from moe_ft.progress import say, track
+from moe_ft.report.schema import WarmUpFigures
 from moe_ft.routing.capture import CAPTURE_BYTES, RouterInputs, capture_router_inputs, real_tokens
 from moe_ft.routing.usage import per_expert
 from moe_ft.settings import WARM_UP_STEPS
 
-Figures = dict[str, dict[str, float]]  # of each step
 DORMANT_BELOW = 0.05  # share of held-out new tokens that a layer's rows must win
 _FIRST_LAYERS_DIVISOR = 6
 _STRICTNESS = (1.0, 0.3, 0.05)  # tried in turn, until some layer is not dormant
@@ -28,12 +28,26 @@ _IMITATION_STEPS, _IMITATION_ROWS, _IMITATION_RATE = 16, 256, 0.01
 _TASK_STEPS, _TASK_RATE = 4, 3e-4
 
 
+class WinRates(NamedTuple):
+    """The shares of held-out tokens that pick one of the new rows."""
+
+    new: float
+    replay: float
+
+
+_DORMANT = WinRates(0.0, 0.0)
+
+
+def _mean(rates: Sequence[WinRates]) -> WinRates:
+    return WinRates(*torch.tensor(rates).mean(0).tolist())
+
+
 @torch.no_grad()
 def connect(model: OverlayModel, layers: Sequence[MoELayer], live: bool = True) -> None:
     """Give new experts an ordinary bias, or one that keeps them out, in families that have one."""
     overlay = model.overlay
     for name in (name for layer in layers for name in overlay.grown_names(layer) if is_bias(name)):
-        slices = overlay.get("plugin", name)
+        slices = overlay.tensor("plugin", name)
         slices.copy_(overlay.mean_slices(name) if live else torch.full_like(slices, DORMANT_BIAS))
 
 
@@ -56,17 +70,17 @@ class WarmUp:
         self._inputs = self._observe()
 
     @contextmanager
-    def _on_experts(self, layers: Sequence[MoELayer], hook: Callable[..., Any]) -> Iterator[None]:
+    def _on_experts(self, layers: Sequence[MoELayer], hook: Callable[..., Tensor | None]) -> Iterator[None]:
         with ExitStack() as stack:
             for layer in layers:
                 stack.enter_context(layer.experts.register_forward_hook(partial(hook, layer)))
             yield
 
     def _observe(self) -> dict[int, RouterInputs]:
-        def record(layer: MoELayer, _: Any, args: tuple[Tensor, ...], output: Tensor) -> None:
+        def record(layer: MoELayer, _: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> None:
             self._outputs[layer.index].append(output.to("cpu", copy=True))
-            real = real_tokens()[:, None]
-            self._usage[layer.index] += per_expert(args[1], args[2] * real, layer.width)
+            _hidden, picks, weights = args
+            self._usage[layer.index] += per_expert(picks, weights * real_tokens()[:, None], layer.width)
 
         connect(self.model, self.overlay.layers)
         with capture_router_inputs(self.model, 1) as inputs, self._on_experts(self.overlay.layers, record):
@@ -75,15 +89,17 @@ class WarmUp:
 
     def _share(self, layer: MoELayer, place: int, names: list[str]) -> None:
         """Send a layer's fitted tensors from the rank that fitted them."""
-        for name in names if ranks.world_size() > 1 else ():
-            torch.distributed.broadcast(self.overlay.get("plugin", name).data, place % ranks.world_size())
+        if ranks.world_size() == 1:
+            return
+        for name in names:
+            torch.distributed.broadcast(self.overlay.tensor("plugin", name).data, place % ranks.world_size())
 
     def clone_rows(self) -> None:
         """The textbook start, without warm-up: each new expert's row is that of the expert it copies."""
         with torch.no_grad():
             for layer, sources in self.clone_experts().items():
                 rows = self.overlay.base_tensor(layer.router_weight_name)[sources]
-                self.overlay.get("plugin", layer.router_weight_name).copy_(rows)
+                self.overlay.tensor("plugin", layer.router_weight_name).copy_(rows)
         connect(self.model, [layer for layer in self.overlay.layers if layer not in self.active], live=False)
 
     @torch.no_grad()
@@ -94,7 +110,7 @@ class WarmUp:
             busiest = ranks.summed(self._usage[layer.index])[: layer.num_experts].argsort(descending=True, stable=True)
             sources[layer] = [int(busiest[new % layer.num_experts]) for new in range(self.overlay.config.new_experts)]
             for name in layer.expert_names:
-                self.overlay.get("plugin", name).copy_(self.overlay.base_tensor(name)[sources[layer]])
+                self.overlay.tensor("plugin", name).copy_(self.overlay.base_tensor(name)[sources[layer]])
         return sources
 
     def rows(self) -> dict[str, float]:
@@ -115,16 +131,18 @@ class WarmUp:
         self.active = [layer for layer, rate in zip(layers, rates, strict=True) if rate]
         connect(self.model, [layer for layer in layers if layer not in self.active], live=False)
         self.clone_experts()
-        wins, misfires = torch.tensor([rate for rate in rates if rate] or [(0.0, 0.0)]).mean(0).tolist()
+        wins, misfires = _mean([rate for rate in rates if rate] or [_DORMANT])
         figures = {"new_tokens_won": wins, "dormant_layers": len(layers) - len(self.active)}
         return figures | ({"replay_tokens_won": misfires} if self.replay else {})
 
-    def separability(self, layers: int = 4) -> list[float]:
+    def separability(self, layers: int = 4) -> WinRates:
         """The shares of held-out new tokens and replay tokens that rows win, in a few layers spread over the model."""
-        tried = self.active[len(self.active) // (2 * layers) :: max(len(self.active) // layers, 1)]
-        return torch.tensor([self._fit_layer(layer) or (0.0, 0.0) for layer in tried]).mean(0).tolist()
+        first, stride = len(self.active) // (2 * layers), max(len(self.active) // layers, 1)
+        return _mean([self._fit_layer(layer) or _DORMANT for layer in self.active[first::stride]])
 
-    def _fit_layer(self, layer: MoELayer, strictness: float = 1.0) -> tuple[float, float] | None:
+    def _fit_layer(self, layer: MoELayer, strictness: float = 1.0) -> WinRates | None:
+        """None for a layer that stays dormant."""
+
         def split(tokens: RouterInputs) -> tuple[RouterInputs, RouterInputs]:
             # Runs of tokens, so that held-out ones mostly come from other sentences.
             held = torch.arange(len(tokens.best)) // 16 % 10 == 9
@@ -135,17 +153,18 @@ class WarmUp:
         rates = None
         if layer in self.active:
             rows = fit_rows(new, replay, self.device, strictness=strictness)
-            rates = firing_rate(rows, new_held), firing_rate(rows, replay_held) if replay_held else 0.0
-        if rates is None or rates[0] < DORMANT_BELOW:
+            misfires = firing_rate(rows, replay_held) if replay_held else 0.0
+            rates = WinRates(firing_rate(rows, new_held), misfires)
+        if rates is None or rates.new < DORMANT_BELOW:
             rows, rates = fit_rows(new, replay, self.device, dormant=True), None
-        self.overlay.get("plugin", layer.router_weight_name).data.copy_(rows)
+        self.overlay.tensor("plugin", layer.router_weight_name).data.copy_(rows)
         return rates
 
     def imitate(self) -> dict[str, float]:
         """Train each layer's new experts to supply what the displaced old ones did."""
         lessons: dict[int, list[tuple[Tensor, ...]]] = {layer.index: [] for layer in self.overlay.layers}
 
-        def record(layer: MoELayer, _: Any, args: tuple[Tensor, ...], old_part: Tensor) -> Tensor:
+        def record(layer: MoELayer, _: nn.Module, args: tuple[Tensor, ...], old_part: Tensor) -> Tensor:
             hidden, picks, weights = args
             before = self._outputs[layer.index].pop(0).to(old_part.device)
             is_new = (picks >= layer.num_experts) & real_tokens()[:, None]
@@ -174,7 +193,7 @@ class WarmUp:
         """The error relative to the missing output, before and after."""
         if not len(hidden):
             return 0.0, 0.0
-        tensors = [self.overlay.get("plugin", name) for name in layer.expert_names]
+        tensors = [self.overlay.tensor("plugin", name) for name in layer.expert_names]
         groups = [{"params": [t], "lr": _IMITATION_RATE * float(t.detach().std())} for t in tensors]
         optimizer = torch.optim.Adam(groups, fused=True)
         energy = missing.float().square().mean().clamp(min=1e-20)
@@ -193,7 +212,9 @@ class WarmUp:
             # A clone with a top logit overshoots. The best common scale removes most of that at once.
             rows = rest[:_IMITATION_ROWS]
             start = output(rows)
-            tensors[1] *= ((start * missing[rows]).sum() / start.square().sum().clamp(min=1e-20)).clamp(0.05, 1)
+            best_scale = (start * missing[rows]).sum() / start.square().sum().clamp(min=1e-20)
+            down_projection = tensors[1]
+            down_projection *= best_scale.clamp(0.05, 1)
         for step in range(_IMITATION_STEPS):
             error(rest.roll(-step * _IMITATION_ROWS)[:_IMITATION_ROWS]).backward(inputs=tensors)
             optimizer.step()
@@ -202,32 +223,35 @@ class WarmUp:
 
     def task(self) -> dict[str, float]:
         """Train the new experts on the task loss with their rows held. Without replay, every token is sent to them."""
-        tensors = [self.overlay.get("plugin", name) for layer in self.active for name in layer.expert_names]
+        tensors = [self.overlay.tensor("plugin", name) for layer in self.active for name in layer.expert_names]
         if not tensors:
             return {}
         optimizer = torch.optim.Adam(tensors, _TASK_RATE, fused=True)
         losses = []
         with ExitStack() as stack:
             stack.enter_context(self.runner.evaluating())
-            for layer in self.active if not self.replay else ():
-                stack.enter_context(layer.experts.register_forward_pre_hook(partial(_force_new_experts, layer)))
+            if not self.replay:
+                for layer in self.active:
+                    stack.enter_context(layer.experts.register_forward_pre_hook(partial(_force_new_experts, layer)))
             for step in track(range(min(_TASK_STEPS, len(self.sample))), "Warm-up: task loss", "steps"):
                 examples = [self.examples[place] for place in range(step, len(self.sample), _TASK_STEPS)]
                 labels = sum(example.label_count for example in examples)
                 total = torch.zeros((), device=self.device)
                 for batch in self.runner.batches(ranks.my_share(examples), at_least=1):
                     hidden, head = self.runner.forward(batch, labelled_only=True)
-                    loss = head.cross_entropy(hidden, batch.targets) * bool(batch.members) / labels
+                    weight = 1 if batch.members else 0  # a filler only keeps the ranks in step
+                    loss = head.cross_entropy(hidden, batch.targets) * weight / labels
                     loss.backward()
                     total += loss.detach()
                 for tensor in tensors:
+                    assert tensor.grad is not None
                     tensor.grad = ranks.summed(tensor.grad)
                 optimizer.step()
                 self.model.zero_grad()
                 losses.append(float(ranks.summed(total)))
         return {"loss_first": losses[0], "loss_last": losses[-1]}
 
-    def run(self, steps: Sequence[str]) -> Figures:
+    def run(self, steps: Sequence[str]) -> WarmUpFigures:
         figures = {}
         if "rows" not in steps:
             self.clone_rows()
@@ -235,9 +259,8 @@ class WarmUp:
             if step in steps:
                 figures[step] = getattr(self, step)()
             if figures.get(step):
-                say(
-                    f"Warm-up, {step}: " + ", ".join(f"{k.replace('_', ' ')} {v:.3g}" for k, v in figures[step].items())
-                )
+                shown = [f"{name.replace('_', ' ')} {value:.3g}" for name, value in figures[step].items()]
+                say(f"Warm-up, {step}: {', '.join(shown)}")
         if not self.active:
             say(
                 "No layer can tell the new data from ordinary text, so the new experts stay dormant. Try --method lora."
@@ -246,13 +269,10 @@ class WarmUp:
         return figures
 
 
-def _force_new_experts(layer: MoELayer, _: Any, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+def _force_new_experts(layer: MoELayer, _: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
     """A token that picked no new expert gives its weakest slot to one."""
     hidden, picks, weights = args
     missed = (picks < layer.num_experts).all(1, keepdim=True)
     weakest = torch.zeros_like(picks, dtype=torch.bool).scatter_(1, weights.argmin(1, keepdim=True), True)
-    return (
-        hidden,
-        torch.where(missed & weakest, layer.num_experts + picks % (layer.width - layer.num_experts), picks),
-        weights,
-    )
+    some_new_expert = layer.num_experts + picks % (layer.width - layer.num_experts)
+    return hidden, torch.where(missed & weakest, some_new_expert, picks), weights

@@ -2,7 +2,6 @@
 
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
-from typing import Any
 
 from moe_ft.errors import UserError
 from moe_ft.files import PathLike, read_json
@@ -32,7 +31,7 @@ class OverlayConfig:
     warmed_up: bool = False
     chat_template: str | None = None  # the one that it was trained with
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> dict[str, object]:
         return {"peft_type": PEFT_TYPE, "format_version": FORMAT_VERSION, **asdict(self)}
 
     @classmethod

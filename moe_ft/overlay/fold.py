@@ -1,12 +1,11 @@
 """Folds an overlay into base tensors, one at a time."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import torch
 from accelerate import init_empty_weights
 from torch import Tensor
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
 from moe_ft import compat
 from moe_ft.anatomy.growth import stock_config
@@ -24,7 +23,7 @@ def fold(overlay: Overlay, name: str, tensor: Tensor) -> Tensor:
     """The stock tensor that computes what `tensor` and the overlay do. Sums are in float32 and rounded once."""
     config, growth = overlay.config, overlay.growth
 
-    def piece(kind: str) -> Any:
+    def piece(kind: str) -> Tensor | None:
         value = overlay.get(kind, name)
         return None if value is None else whole(value).to(tensor.device)
 
@@ -33,22 +32,25 @@ def fold(overlay: Overlay, name: str, tensor: Tensor) -> Tensor:
     scale = config.lora_alpha / config.lora_rank if config.lora_rank else 0.0
     if layer is None:
         result = tensor if copy is None else copy
-        result = (result if a is None else result.float() + scale * b @ a).to(tensor.dtype, copy=True)
+        if a is not None and b is not None:
+            result = result.float() + scale * b @ a
+        result = result.to(tensor.dtype, copy=True)
     else:
         result = tensor.clone()
-        for place, expert in enumerate(config.lora_experts[layer.index] if a is not None else ()):
-            update = scale * b[place] @ a[place]
-            result[expert] = result[expert].float() + (update.T if layer.experts.is_transposed else update)
+        if a is not None and b is not None:
+            for place, expert in enumerate(config.lora_experts[layer.index]):
+                update = scale * b[place] @ a[place]
+                result[expert] = result[expert].float() + (update.T if layer.experts.is_transposed else update)
         if selected is not None:
             result[config.selected_experts[layer.index]] = selected.to(tensor.dtype)
     if growth and name in growth.axes:
-        result = growth.grow(
-            name, result, result.new_zeros(config.new_experts, *result.shape[1:]) if new is None else new
-        )
+        if new is None:  # this layer's new experts are empty and dormant
+            new = result.new_zeros(config.new_experts, *result.shape[1:])
+        result = growth.grow(name, result, new)
     return result
 
 
-def unfilled_model(config: Any, dtype: torch.dtype, **options: Any) -> Any:
+def unfilled_model(config: PreTrainedConfig, dtype: torch.dtype, **options: object) -> PreTrainedModel:
     """A model whose parameters have no memory yet, and whose computed buffers are ready."""
     with init_empty_weights(include_buffers=False):
         return AutoModelForCausalLM.from_config(config, dtype=dtype, **options)
@@ -66,7 +68,7 @@ def folded_state(overlay: Overlay, names: Iterable[str]) -> Iterator[tuple[str, 
         yield name, fold(overlay, source, tensor) if source in changed else tensor
 
 
-def merged_model(overlay: Overlay) -> Any:
+def merged_model(overlay: Overlay) -> PreTrainedModel:
     """A stock model with the overlay folded in. It shares unchanged tensors with the base, which stays as it is."""
     base = overlay.base
     config = overlay.growth.config(base.config) if overlay.growth else stock_config(base.config)

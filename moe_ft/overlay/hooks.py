@@ -3,25 +3,27 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
-from typing import Any, Literal
+from typing import Literal
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.utils.hooks import RemovableHandle
 
 from moe_ft import compat
 from moe_ft.anatomy.layers import LayerForward, MoELayer, decoder_layers, device_of, owner_of
 from moe_ft.engine.experts import Adaptation, adapted, run_experts, use_fast_experts
 from moe_ft.overlay.tensors import Overlay
+from moe_ft.ranks import is_sharded_tensor
 
 # `grown` is the base model with routers that also score the plug-in experts, which warm-up needs.
 Mode = Literal["on", "off", "grown"]
 _RANK_STEP = 8  # the grouped product needs rows of whole 16-byte words
 
 
-def in_use(tensor: Any) -> Tensor:
+def in_use(tensor: Tensor) -> Tensor:
     """An overlay tensor for the forward pass; a sharded one is gathered, and its gradient averaged over ranks."""
-    if not hasattr(tensor, "full_tensor"):
+    if not is_sharded_tensor(tensor):
         return tensor
     from torch.distributed.tensor import Partial
 
@@ -31,14 +33,19 @@ def in_use(tensor: Any) -> Tensor:
     return gathered
 
 
+def for_all_experts(factor: Tensor, adapted_ids: Tensor, count: int) -> Tensor:
+    """A low-rank factor of the adapted experts, with zeros for the others."""
+    return factor.new_zeros(count, *factor.shape[1:]).index_copy(0, adapted_ids, factor)
+
+
 class OverlayHooks:
     """The stock modules keep doing the work. While a layer runs, overlay values shadow its own attributes."""
 
     def __init__(self, overlay: Overlay) -> None:
         self.overlay, self.base = overlay, overlay.base
         self.mode: Mode = "on"
-        self._handles: list[Any] = []
-        self._checkpoints: dict[Any, Any] = {}
+        self._handles: list[RemovableHandle] = []
+        self._checkpoints: dict[nn.Module, Callable[..., object]] = {}
         use_fast_experts(self.base)
         for layer in overlay.layers:
             layer.experts.forward = LayerForward(layer, partial(self._experts, layer, layer.experts.forward))
@@ -54,53 +61,57 @@ class OverlayHooks:
 
     def shadowing(self, layer: MoELayer) -> AbstractContextManager[None]:
         """The grown per-expert tensors of a layer's experts module, for running a bank outside the layer."""
-        return self._shadowed({n: n for n in self.overlay.grown_names(layer) if n.startswith(layer.experts_name)})
+        names = [name for name in self.overlay.grown_names(layer) if name.startswith(layer.experts_name)]
+        return self._shadowed({name: name for name in names})
 
     def refresh(self) -> None:
         """Follow a change in the overlay's config."""
         while self._handles:
             self._handles.pop().remove()
-        self._indices: dict[tuple[Any, ...], Tensor] = {}
+        self._indices: dict[tuple[torch.device, tuple[int, ...]], Tensor] = {}
         config, growth = self.overlay.config, self.overlay.growth
         for name in config.lora_linears:
-            self._handles.append(owner_of(self.base, name)[0].register_forward_hook(partial(self._low_rank, name)))
+            linear, _ = owner_of(self.base, name)
+            self._handles.append(linear.register_forward_hook(partial(self._low_rank, name)))
         for layer in self.overlay.layers:
             layer.columns = torch.tensor(growth.order, device=device_of(self.base)).argsort() if growth else None
             if growth and growth.groups > 1:
                 self._handles.append(layer.experts.register_forward_pre_hook(self._renumber, prepend=True))
+        counts = growth.counts if growth else {}
+        self._base_counts = {name: getattr(*owner_of(self.base, name)) for name in counts}
         for scope, names in self._shadowed_by_scope().items():
             self._handles.append(scope.register_forward_pre_hook(partial(self._enter, names)))
             self._handles.append(scope.register_forward_hook(partial(self._leave, names), always_call=True))
 
-    def _shadowed_by_scope(self) -> dict[Any, dict[str, str]]:
+    def _shadowed_by_scope(self) -> dict[nn.Module, dict[str, str]]:
         """For each decoder layer or lone module: shadowed attribute -> the base name that the overlay knows it by."""
         overlay = self.overlay
         names = {name: name for name in overlay.config.copies}
         first_names: dict[int, str] = {}
         for name, tensor in self.base.named_parameters(remove_duplicate=False):
-            if first_names.setdefault(id(tensor), name) in names:  # tied weights share one copy
-                names[name] = first_names[id(tensor)]
+            first_name = first_names.setdefault(id(tensor), name)
+            if first_name in names:  # tied weights share one copy
+                names[name] = first_name
         if overlay.growth:
             grown = [name for layer in overlay.layers for name in overlay.grown_names(layer)]
             names |= {name: name for name in (*grown, *overlay.growth.counts)}
         decoders = decoder_layers(self.base)
-        scopes: dict[Any, dict[str, str]] = {}
+        scopes: dict[nn.Module, dict[str, str]] = {}
         for name, source in names.items():
             holders = (decoder for prefix, decoder in decoders if name.startswith(f"{prefix}."))
-            scopes.setdefault(next(holders, owner_of(self.base, name)[0]), {})[name] = source
-        self._base_counts = (
-            {name: getattr(*owner_of(self.base, name)) for name in overlay.growth.counts} if overlay.growth else {}
-        )
+            owner, _ = owner_of(self.base, name)
+            scope = next(holders, owner)
+            scopes.setdefault(scope, {})[name] = source
         return scopes
 
-    def _enter(self, names: dict[str, str], scope: Any, _: Any) -> None:
+    def _enter(self, names: dict[str, str], scope: nn.Module, _: object) -> None:
         if not (getattr(scope, "gradient_checkpointing", False) and scope.training and torch.is_grad_enabled()):
             return self._shadow(names)
         # Checkpointing repeats a layer's forward without its hooks, so the shadows go inside what it repeats.
         checkpoint = self._checkpoints[scope] = compat.checkpoint_function(scope)
         compat.set_checkpoint_function(scope, lambda forward, *args: checkpoint(self._shadowed(names)(forward), *args))
 
-    def _leave(self, names: dict[str, str], scope: Any, *_: Any) -> None:
+    def _leave(self, names: dict[str, str], scope: nn.Module, *_: object) -> None:
         self._restore(names)
         if scope in self._checkpoints:
             compat.set_checkpoint_function(scope, self._checkpoints.pop(scope))
@@ -125,7 +136,7 @@ class OverlayHooks:
             if growth and name in growth.counts:
                 value = growth.counts[name]
             elif growth and name in growth.axes:
-                value = growth.grow(name, value, self.overlay.get("plugin", name))
+                value = growth.grow(name, value, self.overlay.tensor("plugin", name))
             vars(owner)[attribute] = value
 
     def _restore(self, names: dict[str, str]) -> None:
@@ -138,23 +149,23 @@ class OverlayHooks:
 
     def _index(self, values: list[int], device: torch.device) -> Tensor:
         """A constant on the device, copied there once because each copy would stall it."""
-        key = (device, *values)
+        key = device, tuple(values)
         if key not in self._indices:
             self._indices[key] = torch.tensor(values, device=device)
         return self._indices[key]
 
-    def _renumber(self, _: Any, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    def _renumber(self, _: object, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         """Grouped routing interleaves old and new experts. Past the router, old experts keep their numbers."""
         hidden, index, weights = args
         if self.mode != "off" and self.overlay.growth:
             index = self._index(self.overlay.growth.order, index.device)[index]
         return hidden, index, weights
 
-    def _low_rank(self, name: str, _: Any, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
+    def _low_rank(self, name: str, _: object, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
         if self.mode != "on":
             return output
         config = self.overlay.config
-        a, b = (self.overlay.get(piece, name).to(output.dtype) for piece in ("lora_a", "lora_b"))
+        a, b = (self.overlay.tensor(piece, name).to(output.dtype) for piece in ("lora_a", "lora_b"))
         code = F.linear(args[0].reshape(-1, a.shape[1]).to(a.dtype), a)
         scale = config.lora_alpha / config.lora_rank
         return torch.addmm(output.reshape(-1, len(b)), code, b.T, alpha=scale).view_as(output)
@@ -166,14 +177,14 @@ class OverlayHooks:
             return None
         factors: list[Tensor] = []
         for name in layer.expert_names[:2]:
-            a, b = self.overlay.get("lora_a", name), self.overlay.get("lora_b", name)
+            a, b = self.overlay.tensor("lora_a", name), self.overlay.tensor("lora_b", name)
             b = b * (config.lora_alpha / config.lora_rank)
             if padding := -config.lora_rank % _RANK_STEP:
                 a, b = F.pad(a, (0, 0, 0, padding)), F.pad(b, (0, padding))
             factors += [a, b]
         if len(experts) < layer.num_experts:
             ids = self._index(experts, factors[0].device)
-            factors = [f.new_zeros(layer.num_experts, *f.shape[1:]).index_copy(0, ids, f) for f in factors]
+            factors = [for_all_experts(factor, ids, layer.num_experts) for factor in factors]
         return tuple(factors)
 
     def _experts(
@@ -196,22 +207,24 @@ class OverlayHooks:
         in_base = index < layer.num_experts
         outputs = []
         for piece, members in banks.items():
-            if members:
-                places = [members.index(e) if e in members else len(members) for e in range(layer.width)]
-                local = self._index(places, index.device)[index]
-                in_bank = local < len(members)
-                in_base = in_base & ~in_bank
-                outputs.append(self.run_bank(piece, layer, hidden, local, weights * in_bank))
+            if not members:
+                continue
+            places = [len(members)] * layer.width  # past the bank's end, for the experts that are not in it
+            for place, expert in enumerate(members):
+                places[expert] = place
+            index_in_bank = self._index(places, index.device)[index]
+            in_bank = index_in_bank < len(members)
+            in_base = in_base & ~in_bank
+            outputs.append(self.run_bank(piece, layer, hidden, index_in_bank, weights * in_bank))
         if len(selected) < layer.num_experts:
             outputs.append(base_experts(hidden, index % layer.num_experts, weights * in_base))
         return sum(outputs[1:], outputs[0])
 
     def run_bank(self, piece: str, layer: MoELayer, hidden: Tensor, index: Tensor, weights: Tensor) -> Tensor:
-        tensors = [in_use(self.overlay.get(piece, name)) for name in layer.expert_names]
-        members = (
-            self.overlay.config.selected_experts[layer.index]
-            if piece == "selected"
-            else range(layer.num_experts, layer.width)
-        )
-        columns = members if layer.columns is None else layer.columns[self._index(list(members), layer.columns.device)]
+        tensors = [in_use(self.overlay.tensor(piece, name)) for name in layer.expert_names]
+        if piece == "selected":
+            members = self.overlay.config.selected_experts[layer.index]
+        else:
+            members = list(range(layer.num_experts, layer.width))
+        columns = members if layer.columns is None else layer.columns[self._index(members, layer.columns.device)]
         return run_experts(layer.experts, tensors, hidden, index, weights, members=columns)

@@ -4,11 +4,12 @@ import hashlib
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 import torch
-from peft import LoraConfig, PeftModelForCausalLM
+from peft import LoraConfig, PeftConfig, PeftModelForCausalLM
 from torch import Tensor
+from transformers import PreTrainedModel
 from transformers.trainer import TRAINER_STATE_NAME
 
 from moe_ft import compat
@@ -24,7 +25,7 @@ from moe_ft.ranks import is_sharded, whole
 from moe_ft.storage.stacks import StoredStack, weight_sample
 
 
-def fingerprint(base: Any) -> str:
+def fingerprint(base: PreTrainedModel) -> str:
     """Identifies the weights, whatever their float type, quantisation or sharding."""
     own = {name: tensor for name, tensor in base.named_parameters() if "lora_" not in name}  # not PEFT's
     samples = {name: weight_sample(whole(tensor.detach())) for name, tensor in own.items()}
@@ -42,15 +43,14 @@ def digest_of(samples: Mapping[str, Tensor]) -> str:
 class OverlayModel(PeftModelForCausalLM):
     """Being a PeftModel makes Trainer and SFTTrainer save, resume and disable the overlay alone."""
 
-    def __init__(self, base: Any, config: OverlayConfig | None = None) -> None:
-        if any(isinstance(layer.experts.forward, LayerForward) for layer in find_layers(base)) or hasattr(
-            base, "peft_config"
-        ):
+    def __init__(self, base: PreTrainedModel, config: OverlayConfig | None = None) -> None:
+        has_overlay = any(isinstance(layer.experts.forward, LayerForward) for layer in find_layers(base))
+        if has_overlay or hasattr(base, "peft_config"):
             raise UserError("This model already carries an adapter. Merge that first, or load the model again.")
         identity = fingerprint(base)
         if config is None:
             config = OverlayConfig(
-                base_model=absolute_source(base.name_or_path),
+                base_model=absolute_source(base.name_or_path or ""),
                 base_revision=compat.commit_of(base.config),
                 base_fingerprint=identity,
                 quantize=getattr(base, "expert_quantization", None),
@@ -63,7 +63,7 @@ class OverlayModel(PeftModelForCausalLM):
         self.reference = Reference(self.hooks)
         self.adapter_marks = compat.asks_for_a_reference()
         # PEFT's own tools must not take this for LoRA alone: TRL would send vLLM an adapter that is empty.
-        self.peft_config["default"].modules_to_save = ["overlay"]
+        cast(LoraConfig, self.peft_config["default"]).modules_to_save = ["overlay"]
         self._switched, self._merged = ExitStack(), ExitStack()
         self._is_merged = False
         compat.give_vllm_folded_weights()
@@ -85,7 +85,7 @@ class OverlayModel(PeftModelForCausalLM):
             if was_merged:
                 self.merge_adapter()
 
-    def add_adapter(self, adapter_name: str, peft_config: LoraConfig, *_: object, **__: object) -> None:
+    def add_adapter(self, adapter_name: str, peft_config: PeftConfig, *_: object, **__: object) -> None:
         """Only the reference that TRL's trainers ask for. It is copied when they first look at it."""
         if adapter_name != compat.REFERENCE_ADAPTER:
             raise UserError("A model has one overlay. Add pieces to it through MoEAdapter.")
@@ -147,7 +147,7 @@ class OverlayModel(PeftModelForCausalLM):
         if self.overlay.growth:
             raise UserError(f"This overlay changes the number of experts, so {otherwise}.")
 
-    def merge_and_unload(self, **_: Any) -> Any:
+    def merge_and_unload(self, **_: object) -> PreTrainedModel:
         self.unmerge_adapter()
         return merged_model(self.overlay)
 
@@ -167,7 +167,7 @@ def overlay_model_of(model: ModelLike) -> OverlayModel | None:
     return module if isinstance(module, OverlayModel) else None
 
 
-def identity_of(model: Any) -> str:
+def identity_of(model: ModelLike) -> str:
     """Equal for models whose base computes the same function."""
     wrapped = overlay_model_of(model)
     if wrapped is None:

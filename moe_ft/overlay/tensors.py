@@ -5,12 +5,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from moe_ft import compat, ranks
 from moe_ft.anatomy.growth import Growth, plan_growth
@@ -23,6 +24,20 @@ from moe_ft.storage.stacks import StoredStack
 DORMANT_BIAS = -1e4
 
 
+class _Spec(NamedTuple):
+    """One tensor that the config asks for."""
+
+    piece: str
+    name: str  # of the base tensor
+    shape: tuple[int, ...]
+    start: Callable[[], Tensor]  # makes its starting value
+    trains: bool
+
+
+def _key(piece: str, name: str) -> str:
+    return f"{piece}:{name}".replace(".", "/")  # a parameter's name cannot hold a dot
+
+
 class Overlay(nn.Module):
     """Tensors keyed by a piece and the name of the base tensor that they change.
 
@@ -30,9 +45,9 @@ class Overlay(nn.Module):
     some experts of a stack) and `plugin` (the new experts' slices of any tensor with an expert axis).
     """
 
-    base: Any
+    base: PreTrainedModel
 
-    def __init__(self, base: Any, config: OverlayConfig, device: torch.device | None = None) -> None:
+    def __init__(self, base: PreTrainedModel, config: OverlayConfig, device: torch.device | None = None) -> None:
         super().__init__()
         vars(self)["base"] = base  # not a submodule
         self.config = config
@@ -41,16 +56,23 @@ class Overlay(nn.Module):
         self._device = device
         self.rebuild()
 
-    def get(self, piece: str, name: str) -> Any:
-        return self._parameters.get(f"{piece}:{name}".replace(".", "/"))
+    def get(self, piece: str, name: str) -> Tensor | None:
+        return self._parameters.get(_key(piece, name))
+
+    def tensor(self, piece: str, name: str) -> Tensor:
+        """One that the config is known to ask for."""
+        tensor = self.get(piece, name)
+        assert tensor is not None, f"the overlay has no {piece} for {name}"
+        return tensor
 
     def base_tensor(self, name: str) -> Tensor:
         """A base tensor in full, however it is stored."""
         stored = getattr(*owner_of(self.base, name))
         return stored.dense(torch.float32) if isinstance(stored, StoredStack) else ranks.whole(stored.detach())
 
-    def items(self) -> Iterator[tuple[str, str, Any]]:
+    def items(self) -> Iterator[tuple[str, str, Tensor]]:
         for key, tensor in self._parameters.items():
+            assert tensor is not None
             piece, _, name = key.partition(":")
             yield piece, name.replace("/", "."), tensor
 
@@ -59,21 +81,24 @@ class Overlay(nn.Module):
         added = self.growth.new_count - self.growth.old_count if self.growth else 0
         if added != self.config.new_experts:
             self.growth = plan_growth(self.base.config, self.config.new_experts) if self.config.new_experts else None
-        earlier: dict[str, Any] = dict(self._parameters)
+        earlier = dict(self._parameters)
         self._parameters.clear()
-        weightless = device_of(self.base).type == "meta"
-        for piece, name, shape, start, trains in self._layout():
-            key = f"{piece}:{name}".replace(".", "/")
-            if key not in earlier or earlier[key].shape != tuple(shape):
-                stored = getattr(*owner_of(self.base, name))
-                device = self._device or stored.device
-                value = (
-                    torch.empty(shape, device=device) if weightless else start().to(device, torch.float32, copy=True)
-                )
-                earlier[key] = nn.Parameter(self._placed(piece, name, value.contiguous()), requires_grad=trains)
-            self._parameters[key] = earlier[key]
-            if piece == "copy":
-                earlier[key].requires_grad_(trains)
+        for spec in self._layout():
+            key = _key(spec.piece, spec.name)
+            parameter = earlier.get(key)
+            if parameter is None or parameter.shape != tuple(spec.shape):
+                parameter = self._new_parameter(spec)
+            if spec.piece == "copy":  # routers can be frozen and unfrozen
+                parameter.requires_grad_(spec.trains)
+            self._parameters[key] = parameter
+
+    def _new_parameter(self, spec: _Spec) -> nn.Parameter:
+        device = self._device or getattr(*owner_of(self.base, spec.name)).device
+        if device_of(self.base).type == "meta":  # a weightless base has no values to start from
+            value = torch.empty(spec.shape, device=device)
+        else:
+            value = spec.start().to(device, torch.float32, copy=True)
+        return nn.Parameter(self._placed(spec.piece, spec.name, value.contiguous()), requires_grad=spec.trains)
 
     def of_piece(self, wanted: str) -> dict[str, Tensor]:
         return {name: tensor for piece, name, tensor in self.items() if piece == wanted}
@@ -81,18 +106,18 @@ class Overlay(nn.Module):
     @torch.no_grad()
     def has_learned(self, *pieces: str) -> bool:
         """Whether a tensor of these pieces has left its starting value."""
-        for piece, name, _, start, _ in self._layout():
-            if piece in pieces:
-                tensor = ranks.whole(self.get(piece, name))
-                if not torch.equal(tensor, start().to(tensor)):
+        for spec in self._layout():
+            if spec.piece in pieces:
+                tensor = ranks.whole(self.tensor(spec.piece, spec.name))
+                if not torch.equal(tensor, spec.start().to(tensor)):
                     return True
         return False
 
     @torch.no_grad()
     def restart(self, wanted: str) -> None:
-        for piece, name, _, start, _ in self._layout():
-            if piece == wanted:
-                ranks.assign(self.get(piece, name), start())
+        for spec in self._layout():
+            if spec.piece == wanted:
+                ranks.assign(self.tensor(spec.piece, spec.name), spec.start())
 
     @torch.no_grad()
     def draw_low_rank(self, seed: int) -> None:
@@ -135,46 +160,46 @@ class Overlay(nn.Module):
     def _shape(self, name: str) -> torch.Size:
         return getattr(*owner_of(self.base, name)).shape
 
-    def _layout(self) -> Iterator[tuple[str, str, tuple[int, ...], Callable[[], Tensor], bool]]:
-        """Piece, base name, shape, starting value, and whether it trains."""
+    def _layout(self) -> Iterator[_Spec]:
         config = self.config
         frozen = {*config.frozen, *(layer.selection_bias_name for layer in self.layers)}
         for name in config.lora_linears:
             yield from self._low_rank(name, (), *self._shape(name))
         for name in config.copies:
-            yield "copy", name, self._shape(name), partial(self.base_tensor, name), name not in frozen
+            yield _Spec("copy", name, self._shape(name), partial(self.base_tensor, name), name not in frozen)
         for layer in self.layers:
             if adapted := config.lora_experts.get(layer.index):
                 for name in layer.expert_names[:2]:
-                    shape = self._shape(name)
-                    yield from self._low_rank(
-                        name, (len(adapted),), *shape[1:][:: -1 if layer.experts.is_transposed else 1]
-                    )
+                    _, rows, columns = self._shape(name)
+                    outputs, inputs = (columns, rows) if layer.experts.is_transposed else (rows, columns)
+                    yield from self._low_rank(name, (len(adapted),), outputs, inputs)
             if selected := config.selected_experts.get(layer.index):
                 for name in layer.expert_names:
                     size = (len(selected), *self._shape(name)[1:])
-                    yield "selected", name, size, partial(self._experts_of, name, selected), True
+                    yield _Spec("selected", name, size, partial(self._experts_of, name, selected), trains=True)
             if self.growth:
                 yield from self._plugin(layer, self.growth)
 
-    def _low_rank(self, name: str, experts: tuple[int, ...], outputs: int, inputs: int) -> Iterator[Any]:
+    def _low_rank(self, name: str, experts: tuple[int, ...], outputs: int, inputs: int) -> Iterator[_Spec]:
         a_shape, b_shape = (*experts, self.config.lora_rank, inputs), (*experts, outputs, self.config.lora_rank)
-        yield "lora_a", name, a_shape, partial(_random_rows, a_shape), True
-        yield "lora_b", name, b_shape, partial(torch.zeros, b_shape), True
+        yield _Spec("lora_a", name, a_shape, partial(_random_rows, a_shape), trains=True)
+        yield _Spec("lora_b", name, b_shape, partial(torch.zeros, b_shape), trains=True)
 
     def _experts_of(self, name: str, experts: list[int]) -> Tensor:
         return self.base_tensor(name)[experts]
 
-    def _plugin(self, layer: MoELayer, growth: Growth) -> Iterator[Any]:
+    def _plugin(self, layer: MoELayer, growth: Growth) -> Iterator[_Spec]:
         count, trains = self.config.new_experts, layer.index in self.config.plugin_layers
-        for name in layer.expert_names if trains else []:
+        if trains:
             clones = [expert % layer.num_experts for expert in range(count)]
-            yield "plugin", name, (count, *self._shape(name)[1:]), partial(self._experts_of, name, clones), True
+            for name in layer.expert_names:
+                size = (count, *self._shape(name)[1:])
+                yield _Spec("plugin", name, size, partial(self._experts_of, name, clones), trains=True)
         for name in self.grown_names(layer):
             shape = list(self._shape(name))
             shape[growth.axes[name]] = count
             start = partial(torch.full, shape, DORMANT_BIAS) if is_bias(name) else partial(self.mean_slices, name)
-            yield "plugin", name, tuple(shape), start, trains and name == layer.router_weight_name
+            yield _Spec("plugin", name, tuple(shape), start, trains and name == layer.router_weight_name)
 
     def mean_slices(self, name: str) -> Tensor:
         """The average old expert's slice, once for each new expert. An average router row is hardly ever picked."""

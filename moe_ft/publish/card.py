@@ -3,7 +3,6 @@
 import html
 import re
 from pathlib import Path
-from typing import Any
 
 import yaml
 from huggingface_hub import ModelCard, ModelCardData
@@ -13,7 +12,8 @@ from transformers.utils import CHAT_TEMPLATE_FILE
 
 from moe_ft.files import read_json
 from moe_ft.overlay.config import OverlayConfig
-from moe_ft.report.tables import figure_rows
+from moe_ft.report.schema import Report
+from moe_ft.report.tables import figure_rows, figures_by_domain
 
 PLOT_FILE = "forgetting.png"
 _PUBLIC_SETTINGS = (
@@ -45,7 +45,7 @@ def public_base_id(config: OverlayConfig) -> str | None:
     return source if source and not source.startswith(".") and not Path(source).is_absolute() else None
 
 
-def _escaped(text: Any) -> str:
+def _escaped(text: object) -> str:
     return re.sub(r"([\\`*_\[\]|!~$])", r"\\\1", html.escape(" ".join(str(text).split()), quote=False))
 
 
@@ -54,13 +54,12 @@ def _table(rows: list[list[str]]) -> list[str]:
     return [lines[0], "|" + " --- |" * len(rows[0]), *lines[1:], ""]
 
 
-def _results(report: dict[str, Any]) -> list[EvalResult]:
-    domains = [("new domain", report.get("new") or {}), *report.get("original", {}).items()]
+def _results(report: Report) -> list[EvalResult]:
     return [
-        EvalResult("text-generation", "custom", name, metric, round(figures[key], 5))
-        for name, figures in domains
+        EvalResult("text-generation", "custom", name, metric, round(value, 5))
+        for name, figures in figures_by_domain(report)
         for key, metric in (("nll_after", "loss"), ("exact_match_after", "exact_match"), ("kl", "kl_to_base"))
-        if figures.get(key) is not None
+        if isinstance(value := figures.get(key), int | float)
     ]
 
 
@@ -68,7 +67,7 @@ def write_card(
     run: Path, folder: Path, format: str, base_folder: Path | None, repo_id: str | None, revision: str | None
 ) -> None:
     config = OverlayConfig.read(run)
-    report = read_json(run / "report.json") if (run / "report.json").exists() else {}
+    report: Report = read_json(run / "report.json") if (run / "report.json").exists() else {}
     settings = yaml.safe_load((run / "run.yaml").read_text(encoding="utf-8")) if (run / "run.yaml").exists() else {}
     inherited = (
         metadata_load(base_folder / "README.md") if base_folder and (base_folder / "README.md").exists() else None

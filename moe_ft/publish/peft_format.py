@@ -5,9 +5,11 @@ from pathlib import Path
 import torch
 from peft import LoraConfig
 from safetensors.torch import save_file
+from torch import Tensor
 
 from moe_ft.errors import UserError
 from moe_ft.overlay.config import WEIGHTS_FILE
+from moe_ft.overlay.hooks import for_all_experts
 from moe_ft.overlay.tensors import Overlay
 from moe_ft.publish.card import public_base_id
 
@@ -19,17 +21,18 @@ def write_peft_adapter(overlay: Overlay, folder: Path) -> None:
         raise UserError(
             "Only a run that trained LoRA alone, with frozen routers, fits PEFT's format. Use --format merged."
         )
-    tensors, parameters = {}, []
+    tensors: dict[str, Tensor] = {}
+    parameters = []
     modules = [name.removesuffix(".weight") for name in config.lora_linears]
     for module in modules:
         for piece in "AB":
-            tensors[f"{module}.lora_{piece}"] = overlay.get(f"lora_{piece.lower()}", f"{module}.weight")
+            tensors[f"{module}.lora_{piece}"] = overlay.tensor(f"lora_{piece.lower()}", f"{module}.weight")
     for layer in (layer for layer in overlay.layers if layer.index in config.lora_experts):
         # PEFT wraps the module once for each parameter, so the first ends up innermost.
         for name, path in zip(layer.expert_names[:2], (".base_layer", ""), strict=True):
-            a, b = (overlay.get(piece, name) for piece in ("lora_a", "lora_b"))
+            a, b = (overlay.tensor(piece, name) for piece in ("lora_a", "lora_b"))
             adapted = torch.tensor(config.lora_experts[layer.index])
-            a, b = (f.new_zeros(layer.num_experts, *f.shape[1:]).index_copy(0, adapted, f) for f in (a, b))
+            a, b = (for_all_experts(factor, adapted, layer.num_experts) for factor in (a, b))
             # Expert e has rows e*r:(e+1)*r of A, but columns e::E of B.
             tensors[f"{layer.experts_name}{path}.lora_A"] = a.flatten(0, 1)
             tensors[f"{layer.experts_name}{path}.lora_B"] = b.permute(1, 2, 0).flatten(1)
@@ -41,7 +44,7 @@ def write_peft_adapter(overlay: Overlay, folder: Path) -> None:
     )
     LoraConfig(
         r=config.lora_rank,
-        lora_alpha=config.lora_alpha,
+        lora_alpha=config.lora_alpha,  # type: ignore[arg-type]  # declared as int, but only ever divided
         target_modules=modules,
         target_parameters=parameters or None,
         task_type="CAUSAL_LM",

@@ -6,6 +6,7 @@ from pathlib import Path
 from transformers import GenerationConfig
 from transformers.utils import CHAT_TEMPLATE_DIR, CHAT_TEMPLATE_FILE
 
+from moe_ft import compat
 from moe_ft.data.chat.format import ChatFormat
 from moe_ft.files import read_json, write_json
 from moe_ft.loading import load_tokenizer
@@ -47,5 +48,5 @@ def _stop_where_answers_end(folder: Path, base: Checkpoint, chat: ChatFormat) ->
     has_own = (folder / "generation_config.json").exists()
     settings = GenerationConfig.from_pretrained(folder) if has_own else GenerationConfig.from_model_config(base.config)
     written = read_json(folder / "generation_config.json") if has_own else settings.to_diff_dict()
-    written.pop("_from_model_config", None)  # or transformers would take the model config's end token instead
+    written.pop(compat.MADE_FROM_MODEL_CONFIG, None)  # or transformers would take the model config's end token instead
     write_json(folder / "generation_config.json", written | {"eos_token_id": sorted(chat.stop_tokens(settings))}, 2)

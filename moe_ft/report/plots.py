@@ -8,12 +8,16 @@ from typing import Any
 
 import matplotlib
 import numpy as np
+from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from PIL import Image
 
+from moe_ft.report.schema import Report
+
 HEAT_RANGE = 3  # doublings either side of an even share
 _HEAT_LEVELS = 33
+Line = tuple[Sequence[float], Sequence[float]]  # x and y
 _STYLE: Any = {
     "text.parse_math": False,
     "axes.spines.top": False,
@@ -37,12 +41,12 @@ def _short(label: str) -> str:
     return label if len(label) <= 32 else label[:31] + "…"
 
 
-def _log_axis(axis: Any) -> None:
+def _log_axis(axis: Axis) -> None:
     axis.set_major_formatter("{x:g}")
     axis.set_minor_formatter(matplotlib.ticker.NullFormatter())
 
 
-def forgetting_plot(report: dict[str, Any]) -> bytes:
+def forgetting_plot(report: Report) -> bytes:
     domains, output = report["original"], io.BytesIO()
     kl = np.array([domain["kl"] for domain in domains.values()])
     bounds = np.array([domain["kl_interval"] for domain in domains.values()]).T
@@ -53,7 +57,7 @@ def forgetting_plot(report: dict[str, Any]) -> bytes:
     return output.getvalue()
 
 
-def line_plot(lines: Mapping[str, tuple[Sequence[float], Sequence[float]]], x_label: str, y_label: str) -> bytes:
+def line_plot(lines: Mapping[str, Line], x_label: str, y_label: str) -> bytes:
     output = io.BytesIO()
     with drawing(output) as axes:
         drawn = [axes.plot(x, y, marker="." if len(x) < 64 else None)[0] for x, y in lines.values()]

@@ -1,11 +1,12 @@
 """A report's figures as rows of text, shared by the terminal, the page and the model card."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
+
+from moe_ft.report.schema import Inspection, Report
 
 Rows = list[list[str]]
 _LEARNING_COLUMNS = {
@@ -16,14 +17,26 @@ _LEARNING_COLUMNS = {
 }
 
 
-def _cell(figures: dict[str, Any], key: str, style: str, intervals: bool) -> str:
+def _cell(figures: Mapping[str, object], key: str, style: str, intervals: bool) -> str:
     if figures.get(key) is None:
         return "–"
-    bounds = figures.get(f"{key}_interval") if intervals else None
-    return format(figures[key], style) + (f" [{bounds[0]:{style}}, {bounds[1]:{style}}]" if bounds else "")
+    text = format(figures[key], style)
+    bounds = figures.get(f"{key}_interval")
+    if intervals and isinstance(bounds, list):
+        low, high = bounds
+        text += f" [{low:{style}}, {high:{style}}]"
+    return text
 
 
-def figure_rows(report: dict[str, Any], intervals: bool = False) -> Rows:
+def figures_by_domain(report: Report) -> list[tuple[str, Mapping[str, object]]]:
+    """The new domain, if it was measured, and then the original ones."""
+    domains: list[tuple[str, Mapping[str, object]]] = list(report.get("original", {}).items())
+    if new := report.get("new"):
+        domains.insert(0, ("new domain", new))
+    return domains
+
+
+def figure_rows(report: Report, intervals: bool = False) -> Rows:
     """The header, then one row for each domain."""
     columns = _LEARNING_COLUMNS | {
         "kl": ("KL", ".4f"),
@@ -32,13 +45,13 @@ def figure_rows(report: dict[str, Any], intervals: bool = False) -> Rows:
         "routing_overlap": ("Same experts", ".1%"),
         "tokens": ("Tokens", ","),
     }
-    domains = ([("new domain", report["new"])] if report.get("new") else []) + list(report.get("original", {}).items())
+    domains = figures_by_domain(report)
     used = [key for key in columns if any(figures.get(key) is not None for _, figures in domains)]
     rows = [[name, *(_cell(figures, key, columns[key][1], intervals) for key in used)] for name, figures in domains]
     return [["Domain", *(columns[key][0] for key in used)], *rows]
 
 
-def source_rows(report: dict[str, Any]) -> Rows:
+def source_rows(report: Report) -> Rows:
     """Counts and scores for each source of the new data. Their names are paths, so the model card leaves them out."""
     sources = report.get("training", {}).get("sources", {})
     counts = {"rows": "Rows", "tokens": "Tokens", "evaluation_rows": "Evaluation rows"}
@@ -47,7 +60,7 @@ def source_rows(report: dict[str, Any]) -> Rows:
     rows = [
         [
             name,
-            *(f"{figures[key]:,}" for key in counts),
+            *(_cell(figures, key, ",", False) for key in counts),
             *(_cell(by_source.get(name, {}), key, style, False) for key, (_, style) in shown.items()),
         ]
         for name, figures in sources.items()
@@ -55,7 +68,7 @@ def source_rows(report: dict[str, Any]) -> Rows:
     return [["Source", *counts.values(), *(title for title, _ in shown.values())], *rows] if rows else []
 
 
-def preference_rows(report: dict[str, Any], intervals: bool = False) -> Rows:
+def preference_rows(report: Report, intervals: bool = False) -> Rows:
     figures = report.get("preference")
     if not figures:
         return []
@@ -70,14 +83,14 @@ def preference_rows(report: dict[str, Any], intervals: bool = False) -> Rows:
     return [["Held-out rows", *(title for title, _ in shown.values())], [str(figures["count"]), *cells]]
 
 
-def score_rows(report: dict[str, Any]) -> Rows:
+def score_rows(report: Report) -> Rows:
     rows = [
         [name, f"{score['before']:.4g}", f"{score['after']:.4g}"] for name, score in report.get("scores", {}).items()
     ]
     return [["Score", "Before", "After"], *rows] if rows else []
 
 
-def inspection_rows(inspection: dict[str, Any]) -> Rows:
+def inspection_rows(inspection: Inspection) -> Rows:
     header = ["Domain", "Tokens", "Loss", "Imbalance", "Worst layer", "Entropy", "Idle experts"]
     return [header] + [
         [

@@ -1,25 +1,39 @@
 """What a report's figures mean, in words."""
 
-from typing import Any
+from typing import NamedTuple
 
+from moe_ft.report.schema import Inspection, Learning, Report, Training
 from moe_ft.report.tables import mean
 
 SLIGHT_KL, HEAVY_KL = 0.02, 0.15
 
 
-def gain(report: dict[str, Any]) -> tuple[str, float]:
+class Gain(NamedTuple):
+    name: str
+    value: float
+
+
+def _exact_matches(new: Learning) -> tuple[float, float] | None:
+    """Before and after, unless no answer ever matched."""
+    before, after = new.get("exact_match_before") or 0.0, new.get("exact_match_after") or 0.0
+    return (before, after) if before or after else None
+
+
+def gain(report: Report) -> Gain:
     """The rise in exact match where answers can match, and otherwise the fall in loss."""
     new = report["new"]
-    if new.get("exact_match_after") or new.get("exact_match_before"):
-        return "rise in exact match", new["exact_match_after"] - new["exact_match_before"]
-    return "fall in loss", new["nll_before"] - new["nll_after"]
+    assert new, "the report has no new domain"
+    if matches := _exact_matches(new):
+        before, after = matches
+        return Gain("rise in exact match", after - before)
+    return Gain("fall in loss", new["nll_before"] - new["nll_after"])
 
 
-def forgetting(report: dict[str, Any]) -> float:
+def forgetting(report: Report) -> float:
     return mean([domain["kl"] for domain in report["original"].values()])
 
 
-def verdict(report: dict[str, Any]) -> list[str]:
+def verdict(report: Report) -> list[str]:
     if "inspection" in report:
         return _routing_verdict(report["inspection"])
     new, training = report.get("new"), report.get("training", {})
@@ -33,14 +47,18 @@ def verdict(report: dict[str, Any]) -> list[str]:
         )
     elif new:
         change = f"loss went from {new['nll_before']:.3g} to {new['nll_after']:.3g}"
-        if new.get("exact_match_after") or new.get("exact_match_before"):
-            change += f", and exact match from {new['exact_match_before']:.0%} to {new['exact_match_after']:.0%}"
+        if matches := _exact_matches(new):
+            before, after = matches
+            change += f", and exact match from {before:.0%} to {after:.0%}"
         sentences.append(f"The model {'learned' if learned else 'did not measurably learn'} the new domain: {change}.")
     name, worst = max(report["original"].items(), key=lambda item: item[1]["kl"])
     excess = worst["kl"] - worst["kl_noise_floor"]
-    amount = (
-        "kept what it knew" if excess < SLIGHT_KL else "changed somewhat" if excess < HEAVY_KL else "forgot a good deal"
-    )
+    if excess < SLIGHT_KL:
+        amount = "kept what it knew"
+    elif excess < HEAVY_KL:
+        amount = "changed somewhat"
+    else:
+        amount = "forgot a good deal"
     sentences.append(
         f"It {amount}: {name} moved most, by {worst['kl']:.3g} nats of KL a token, and "
         f"{worst['top1_agreement']:.0%} of its next-token choices are the same."
@@ -51,10 +69,11 @@ def verdict(report: dict[str, Any]) -> list[str]:
     answers = report.get("answers")
     if answers and answers["after"]["stops"] < answers["before"]["stops"] - 0.25:
         sentences.append("Its answers run on more often than before.")
-    return [*sentences, _advice(training, learned or not new, excess, (new or {}).get("exact_match_after") == 1)]
+    mastered = bool(new and new.get("exact_match_after") == 1)
+    return [*sentences, _advice(training, learned or not new, excess, mastered)]
 
 
-def _advice(training: dict[str, Any], learned: bool, excess: float, mastered: bool) -> str:
+def _advice(training: Training, learned: bool, excess: float, mastered: bool) -> str:
     if not learned:
         if training.get("method") == "plugin":
             return "Next, try --method lora: new experts only learn data that routers can tell from ordinary text."
@@ -66,7 +85,7 @@ def _advice(training: dict[str, Any], learned: bool, excess: float, mastered: bo
     return f"To forget less, try --max_forgetting {excess / 2:.2g}, or add text of that kind with --replay FILE."
 
 
-def _routing_verdict(inspection: dict[str, Any]) -> list[str]:
+def _routing_verdict(inspection: Inspection) -> list[str]:
     name, domain = max(inspection["domains"].items(), key=lambda item: mean(item[1]["imbalance"]))
     dead = len(inspection["dead_experts"])
     sentences = [

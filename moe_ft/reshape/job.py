@@ -5,20 +5,24 @@ import tempfile
 from collections.abc import Collection, Iterable
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from moe_ft import compat
 from moe_ft.anatomy.growth import weightless_model
 from moe_ft.data.encoder import Encoder
+from moe_ft.data.sources import Source
 from moe_ft.errors import UserError
 from moe_ft.evaluation.drift import kl_to_checkpoint, suite_sample
 from moe_ft.example import Example, take_tokens
 from moe_ft.files import PathLike, atomic, require_unused, write_json
 from moe_ft.loading import load_model, load_tokenizer
 from moe_ft.overlay.config import is_overlay
-from moe_ft.storage.checkpoint import Checkpoint, read_config
+from moe_ft.storage.checkpoint import Checkpoint, ConfigJson, read_config
 from moe_ft.storage.writer import Edits, write_checkpoint
 
+Sources = Source | tuple[Source, ...] | None
+Figures = dict[str, float]
 DEFAULT_TOKENS = 4096
 _MAX_LENGTH = 512  # so that a small budget still covers many rows
 _SAME_FUNCTION_KL = 0.01  # well above bfloat16 rounding
@@ -27,7 +31,7 @@ _SAME_FUNCTION_KL = 0.01  # well above bfloat16 rounding
 class Job:
     """Each source gives an equal share of `tokens` to fit on, and half as many from other rows to measure on."""
 
-    def __init__(self, model: PathLike, to: PathLike, data: Any, tokens: int) -> None:
+    def __init__(self, model: PathLike, to: PathLike, data: Sources, tokens: int) -> None:
         require_unused(to)
         if is_overlay(model):
             raise UserError(f"{model} is a run. Make a checkpoint of it with `moe-ft export` first.")
@@ -35,7 +39,7 @@ class Job:
             raise UserError(f"--tokens must be at least 16, not {tokens}.")
         self.source, self.to = Checkpoint(model), to
         self.family: str = self.source.config.model_type
-        self.settings = self.source.config.get_text_config()
+        self.text_config = self.source.config.get_text_config()
         encoder = Encoder(load_tokenizer(self.source.folder), _MAX_LENGTH)
         self.domains: list[list[Example]] = []
         self.held_out: list[Example] = []
@@ -50,7 +54,7 @@ class Job:
         self.held_out = self.held_out or suite_sample(encoder, tokens // 4)
 
     @cached_property
-    def model(self) -> Any:
+    def model(self) -> PreTrainedModel:
         return load_model(self.source, experts_on_disk=True)
 
     def fitting_data(self) -> list[Example]:
@@ -58,7 +62,7 @@ class Job:
             raise UserError("This reshape is fitted to text. Pass --data with a sample of what the model must keep.")
         return [example for examples in self.domains for example in examples]
 
-    def target(self, config: dict[str, Any]) -> Any:
+    def target(self, config: ConfigJson) -> PreTrainedModel:
         """A weightless model of the result."""
         with tempfile.TemporaryDirectory() as folder:  # read as the result's own config.json will be
             write_json(Path(folder, "config.json"), config)
@@ -67,13 +71,11 @@ class Job:
             compat.set_weight_conversions(target, self.source.conversions)
         return target
 
-    def changed_shapes(self, target: Any) -> list[str]:
+    def changed_shapes(self, target: PreTrainedModel) -> list[str]:
         old = {name: tensor.shape for name, tensor in self.source.model.state_dict().items()}
         return [name for name, tensor in target.state_dict().items() if old.get(name) != tensor.shape]
 
-    def finish(
-        self, config: dict[str, Any], edits: Edits, same_function: bool, dropped: Collection[str] = ()
-    ) -> dict[str, Any]:
+    def finish(self, config: ConfigJson, edits: Edits, same_function: bool, dropped: Collection[str] = ()) -> Figures:
         target = self.target(config)
         if others := [name for name in self.changed_shapes(target) if name not in edits]:
             raise UserError(f"The config of {self.family} cannot express this shape without also changing {others[0]}.")
@@ -89,12 +91,15 @@ class Job:
         }
 
 
-def _sources(data: Any) -> list[Any]:
+def _sources(data: Sources) -> list[Source]:
     if data is None:
         return []
-    paths = isinstance(data, list) and all(isinstance(item, os.PathLike) for item in data)
-    return list(data) if isinstance(data, tuple) or paths else [data]
+    if isinstance(data, tuple):
+        return list(data)
+    if isinstance(data, list) and all(isinstance(item, os.PathLike) for item in data):
+        return list(data)
+    return [data]  # any other list is rows
 
 
-def first_key(settings: Any, keys: Iterable[str]) -> str | None:
-    return next((key for key in keys if vars(settings).get(key) is not None), None)
+def first_key(config: PreTrainedConfig, keys: Iterable[str]) -> str | None:
+    return next((key for key in keys if vars(config).get(key) is not None), None)

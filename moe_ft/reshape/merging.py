@@ -1,17 +1,19 @@
 """Fewer experts: by dropping those that contribute least, or by fusing those that are alike."""
 
+import math
 from functools import lru_cache, partial
-from typing import Any
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from moe_ft import compat
+from moe_ft.anatomy.layers import MoELayer
 from moe_ft.errors import UserError
 from moe_ft.files import PathLike
 from moe_ft.progress import track
-from moe_ft.reshape.job import DEFAULT_TOKENS, Job
+from moe_ft.reshape.job import DEFAULT_TOKENS, Figures, Job, Sources
 from moe_ft.reshape.observed import Observed, observe
 from moe_ft.reshape.renumbering import Renumbering, with_slices
 from moe_ft.routing.fitting import least_squares
@@ -23,12 +25,14 @@ _RIDGE = 0.3  # an expert sees about as many samples as it has neurons
 
 
 def _shrinking(job: Job, experts: int) -> Renumbering:
-    count = Renumbering(job)
-    top_k = count.layers[0].top_k
-    open_groups = getattr(job.settings, "topk_group", None) or 1 if count.groups > 1 else 1
-    fewest = max(-(-top_k // open_groups), 2 if count.groups > 1 else 1) * count.groups
-    if not fewest <= experts < count.old_count:
-        raise UserError(f"--experts must be from {fewest} to {count.old_count - 1} for this model, not {experts}.")
+    present = Renumbering(job)
+    top_k = fewest = present.layers[0].top_k
+    if present.groups > 1:
+        # The groups that a token may use must hold its top-k, and a group is ranked by its two best experts.
+        open_groups = getattr(job.text_config, "topk_group", None) or 1
+        fewest = max(math.ceil(top_k / open_groups), 2) * present.groups
+    if not fewest <= experts < present.old_count:
+        raise UserError(f"--experts must be from {fewest} to {present.old_count - 1} for this model, not {experts}.")
     return Renumbering(job, experts)
 
 
@@ -45,41 +49,33 @@ def prune(
     model: PathLike,
     to: PathLike,
     experts: int,
-    data: Any = None,
+    data: Sources = None,
     tokens: int = DEFAULT_TOKENS,
     random_seed: int | None = None,
-) -> dict[str, Any]:
+) -> Figures:
     """Keep the `experts` in each layer that contribute most on `data`. `random_seed` picks at random, as a baseline."""
     job = Job(model, to, data, tokens)
     plan = _shrinking(job, experts)
     if random_seed is None:
-        scores = [
-            _contributions(seen) for seen in track(observe(job.model, job.fitting_data()), "Scoring experts", "layers")
-        ]
+        observed = observe(job.model, job.fitting_data())
+        scores = [_contributions(seen) for seen in track(observed, "Scoring experts", "layers")]
     else:
-        scores = list(
-            torch.rand(len(plan.layers), plan.old_count, generator=torch.Generator().manual_seed(random_seed))
-        )
-    kept = {
-        layer.index: sorted(
-            torch.cat([group[own[group].topk(experts // plan.groups).indices] for group in plan.by_group()]).tolist()
-        )
-        for layer, own in zip(plan.layers, scores, strict=True)
-    }
+        generator = torch.Generator().manual_seed(random_seed)
+        scores = list(torch.rand(len(plan.layers), plan.old_count, generator=generator))
+    kept = {layer.index: sorted(plan.best(own, experts)) for layer, own in zip(plan.layers, scores, strict=True)}
     return job.finish(edited_config(job.source, plan.config_changes), plan.edits(kept), same_function=False)
 
 
-def merge(
-    model: PathLike, to: PathLike, experts: int, data: Any = None, tokens: int = DEFAULT_TOKENS
-) -> dict[str, Any]:
+def merge(model: PathLike, to: PathLike, experts: int, data: Sources = None, tokens: int = DEFAULT_TOKENS) -> Figures:
     """Fuse experts whose outputs are alike on `data`, until each layer has `experts`."""
     job = Job(model, to, data, tokens)
     plan = _shrinking(job, experts)
     observed = observe(job.model, job.fitting_data())
     families = [_families(seen, plan) for seen in track(observed, "Comparing experts", "layers")]
-    edits = plan.edits(
-        {seen.layer.index: [family[0] for family in own] for seen, own in zip(observed, families, strict=True)}
-    )
+    strongest = {}
+    for seen, own in zip(observed, families, strict=True):
+        strongest[seen.layer.index] = [family[0] for family in own]
+    edits = plan.edits(strongest)
 
     @lru_cache(maxsize=2)
     def fused(number: int) -> dict[int, dict[str, Tensor]]:
@@ -100,7 +96,7 @@ def merge(
     return job.finish(edited_config(job.source, plan.config_changes), edits, same_function=False)
 
 
-def _read_layer(source: Checkpoint, layer: Any) -> dict[str, Tensor]:
+def _read_layer(source: Checkpoint, layer: MoELayer) -> dict[str, Tensor]:
     return {name: source.read(name) for name in (*layer.expert_names, layer.router_weight_name)}
 
 
@@ -141,10 +137,9 @@ def _fuse(seen: Observed, tensors: dict[str, Tensor], family: list[int]) -> dict
         ).sum(0)
         # An average suits experts that grew from one. Unrelated ones share no neurons, and the strongest does better.
         average = {name: torch.tensordot(gates.sum(0) / gates.sum(), tensor, 1) for name, tensor in members.items()}
-        trials = [
-            _refit_output(seen, start, tokens, gates[tokens].sum(1, keepdim=True), wanted) for start in (best, average)
-        ]
-        best = min(trials, key=lambda trial: trial[0])[1]
+        total_gate = gates[tokens].sum(1, keepdim=True)
+        trials = [_refit_output(seen, start, tokens, total_gate, wanted) for start in (best, average)]
+        best = min(trials, key=lambda trial: trial.error).tensors
     # The fused expert takes the weight of all its members, which under a softmax is their log-sum-exp.
     features, rows = seen.features.float(), members[layer.router_weight_name]
     logits = features @ rows.T
@@ -152,9 +147,12 @@ def _fuse(seen: Observed, tensors: dict[str, Tensor], family: list[int]) -> dict
     return best | {layer.router_weight_name: rows[0] + least_squares(features, missing[:, None], _RIDGE)[0]}
 
 
-def _refit_output(
-    seen: Observed, start: dict[str, Tensor], tokens: Tensor, gate: Tensor, wanted: Tensor
-) -> tuple[float, dict[str, Tensor]]:
+class _Refit(NamedTuple):
+    error: float
+    tensors: dict[str, Tensor]
+
+
+def _refit_output(seen: Observed, start: dict[str, Tensor], tokens: Tensor, gate: Tensor, wanted: Tensor) -> _Refit:
     """Solve for the down projection, and give the error that is left."""
     module, names = seen.layer.experts, seen.layer.expert_names
     up, down = (start[name].T if module.is_transposed else start[name] for name in names[:2])
@@ -163,4 +161,5 @@ def _refit_output(
     missing = wanted - gate * F.linear(inner, down, down_bias)
     change = least_squares(inner * gate, missing, _RIDGE)
     error = float((missing - (inner * gate) @ change.T).square().sum())
-    return error, start | {names[1]: (down + change).T if module.is_transposed else down + change}
+    refitted = down + change
+    return _Refit(error, start | {names[1]: refitted.T if module.is_transposed else refitted})

@@ -4,12 +4,11 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from moe_ft.anatomy.layers import MoELayer, find_layers
+from moe_ft.anatomy.layers import ModelLike, MoELayer, find_layers
 from moe_ft.engine.experts import run_experts
 from moe_ft.engine.runner import Runner
 from moe_ft.example import Example
@@ -37,12 +36,11 @@ class Observed:
         tensors = [getattr(layer.experts, name) for name in layer.expert_tensors]
         hidden = self.hidden[tokens].to(tensors[0].device, torch.float32)
         picks = torch.full((len(hidden), 1), expert, device=hidden.device)
-        return run_experts(
-            layer.experts, tensors, hidden, picks, picks.float() * 0 + 1, members=range(layer.num_experts)
-        ).cpu()
+        weights = torch.ones_like(picks, dtype=torch.float32)
+        return run_experts(layer.experts, tensors, hidden, picks, weights, members=range(layer.num_experts)).cpu()
 
 
-def observe(model: Any, examples: Sequence[Example]) -> list[Observed]:
+def observe(model: ModelLike, examples: Sequence[Example]) -> list[Observed]:
     runner, layers = Runner(model), find_layers(model)
     width = layers[0].tensor(layers[0].router_weight_name).shape[1]
     tokens = sum(int((batch.uses > 0).sum()) for batch in runner.batches(examples))
@@ -61,8 +59,7 @@ def observe(model: Any, examples: Sequence[Example]) -> list[Observed]:
         for batch, _, _ in runner.sweep(examples, "Reading the data"):
             for layer in layers:
                 hidden, picks, weights = latest[layer.index]
-                for store, value in zip(
-                    stores[layer], (features[layer].bfloat16(), hidden.bfloat16(), picks, weights), strict=True
-                ):
+                values = features[layer].bfloat16(), hidden.bfloat16(), picks, weights
+                for store, value in zip(stores[layer], values, strict=True):
                     store.add(value[batch.uses > 0])
     return [Observed(layer, *(store.pop() for store in stores[layer])) for layer in layers]

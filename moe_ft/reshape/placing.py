@@ -1,7 +1,7 @@
 """Renumbers experts, so that those that fire together share a device under expert parallelism."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,7 +9,7 @@ from torch import Tensor
 from moe_ft.errors import UserError
 from moe_ft.files import PathLike
 from moe_ft.progress import track
-from moe_ft.reshape.job import DEFAULT_TOKENS, Job
+from moe_ft.reshape.job import DEFAULT_TOKENS, Figures, Job, Sources
 from moe_ft.reshape.observed import Observed, observe
 from moe_ft.reshape.renumbering import Renumbering
 from moe_ft.routing.usage import co_activation, imbalance
@@ -20,9 +20,7 @@ _OVERLOAD_COST = 4.0
 _RESTARTS = 8
 
 
-def place(
-    model: PathLike, to: PathLike, devices: int, data: Any = None, tokens: int = DEFAULT_TOKENS
-) -> dict[str, Any]:
+def place(model: PathLike, to: PathLike, devices: int, data: Sources = None, tokens: int = DEFAULT_TOKENS) -> Figures:
     """Order each layer's experts for `devices`, each of which holds a run of them. Predictions stay the same."""
     job = Job(model, to, data, tokens)
     plan = Renumbering(job)
@@ -40,16 +38,17 @@ def place(
     before = _traffic(held_out, dict.fromkeys(orders, range(plan.count)), devices)
     after = _traffic(held_out, orders, devices)
     figures = job.finish(edited_config(job.source, {}), plan.edits(orders), same_function=True)
-    return figures | {
-        f"{key}_{stage}": own[key] for key in before for stage, own in (("before", before), ("after", after))
-    }
+    for key in before:
+        figures[f"{key}_before"], figures[f"{key}_after"] = before[key], after[key]
+    return figures
 
 
 def _traffic(observed: Sequence[Observed], orders: Mapping[int, Sequence[int]], devices: int) -> dict[str, float]:
     reached, overload = [], []
     for seen in observed:
         order = torch.tensor(orders[seen.layer.index])
-        slots = torch.nn.functional.one_hot(order.argsort()[seen.picks] // (len(order) // devices), devices).float()
+        device_of_expert = order.argsort() // (len(order) // devices)
+        slots = torch.nn.functional.one_hot(device_of_expert[seen.picks], devices).float()  # (tokens, top_k, devices)
         reached.append(slots.amax(1).sum(1).mean())
         overload.append(imbalance(slots.sum((0, 1))))
     return {
@@ -65,14 +64,16 @@ def _order(seen: Observed, devices: int, groups: int) -> list[int]:
     together = together.fill_diagonal_(0) / together.sum().clamp(min=1)
     generator, group = torch.Generator().manual_seed(seen.layer.index), torch.arange(count) // (count // groups)
     starts = [(group + torch.rand(count, generator=generator) / 2).argsort() for _ in range(_RESTARTS)]
-    return max(
-        (_swap_until_best(start, together, load, devices, group) for start in starts), key=lambda found: found[0]
-    )[1]
+    placements = [_swap_until_best(start, together, load, devices, group) for start in starts]
+    return max(placements, key=lambda placement: placement.score).order
 
 
-def _swap_until_best(
-    order: Tensor, together: Tensor, load: Tensor, devices: int, group: Tensor
-) -> tuple[float, list[int]]:
+class _Placement(NamedTuple):
+    score: float
+    order: list[int]
+
+
+def _swap_until_best(order: Tensor, together: Tensor, load: Tensor, devices: int, group: Tensor) -> _Placement:
     """Maximises the share of co-activation that stays inside a device, less a cost for overloaded devices."""
 
     def cost(device_load: Tensor) -> Tensor:
@@ -89,6 +90,6 @@ def _swap_until_best(
         half += cost(totals[device])[:, None] - cost(totals[device][:, None] - own_load[:, None] + own_load)
         gains = torch.where(allowed, half + half.T, 0)
         if gains.max() <= 1e-6:
-            return float(affinity.diagonal().sum() - cost(totals).sum()), order.tolist()
+            return _Placement(float(affinity.diagonal().sum() - cost(totals).sum()), order.tolist())
         first, second = divmod(int(gains.argmax()), len(order))
         order[[first, second]] = order[[second, first]]

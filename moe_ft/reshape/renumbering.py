@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -28,11 +27,19 @@ class Renumbering:
         self.growth = plan_growth(job.source.config, self.count - self.old_count or self.groups)
 
     @property
-    def config_changes(self) -> dict[str, Any]:
+    def config_changes(self) -> dict[str, int]:
         return dict.fromkeys(self.growth.count_keys, self.count)
 
     def by_group(self) -> Sequence[Tensor]:
         return torch.arange(self.old_count).chunk(self.groups)
+
+    def best(self, scores: Tensor, count: int) -> list[int]:
+        """The `count` old experts with the highest scores, equally many from each routing group."""
+        chosen: list[int] = []
+        for group in self.by_group():
+            top = scores[group].topk(count // self.groups)
+            chosen += group[top.indices].tolist()
+        return chosen
 
     def edits(self, chosen: Mapping[int, Sequence[int]]) -> dict[str, Callable[[], Tensor]]:
         """`chosen` gives, for each layer index, the old expert at each new place."""

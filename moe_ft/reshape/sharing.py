@@ -1,7 +1,7 @@
 """Adds or widens the always-on shared expert."""
 
 from functools import partial
-from typing import Any
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -9,7 +9,7 @@ from torch import Tensor
 from moe_ft.anatomy.layers import find_layers
 from moe_ft.errors import UserError
 from moe_ft.files import PathLike
-from moe_ft.reshape.job import DEFAULT_TOKENS, Job, first_key
+from moe_ft.reshape.job import DEFAULT_TOKENS, Figures, Job, Sources, first_key
 from moe_ft.reshape.renumbering import inner_width
 from moe_ft.storage.writer import edited_config
 
@@ -20,25 +20,25 @@ _SIBLINGS = {"granitemoe": {"model_type": "granitemoeshared", "architectures": [
 
 
 def share(
-    model: PathLike, to: PathLike, width: int | None = None, data: Any = None, tokens: int = DEFAULT_TOKENS
-) -> dict[str, Any]:
+    model: PathLike, to: PathLike, width: int | None = None, data: Sources = None, tokens: int = DEFAULT_TOKENS
+) -> Figures:
     """Give the shared expert `width` more neurons (by default one routed expert's), whose output starts at zero."""
     job = Job(model, to, data, tokens)
     expert_width = inner_width(find_layers(job.source.model)[0])
     width = expert_width if width is None else width
     if width < 1:
         raise UserError(f"--width must be above 0, not {width}.")
-    changes: dict[str, Any]
+    changes: dict[str, object]
     if job.family in _SIBLINGS:
-        changes = _SIBLINGS[job.family] | {"shared_intermediate_size": width}
-    elif key := first_key(job.settings, _WIDTH_KEYS):
-        changes = {key: getattr(job.settings, key) + width}
-    elif key := first_key(job.settings, _COUNT_KEYS):
+        changes = {**_SIBLINGS[job.family], "shared_intermediate_size": width}
+    elif key := first_key(job.text_config, _WIDTH_KEYS):
+        changes = {key: getattr(job.text_config, key) + width}
+    elif key := first_key(job.text_config, _COUNT_KEYS):
         if width % expert_width:
             raise UserError(
                 f"{job.family} counts shared experts whole, so --width must be a multiple of {expert_width}."
             )
-        changes = {key: getattr(job.settings, key) + width // expert_width}
+        changes = {key: getattr(job.text_config, key) + width // expert_width}
     else:
         raise UserError(f"The config of {job.family} has no place for a shared expert.")
     config = edited_config(job.source, changes)
@@ -56,7 +56,7 @@ def _widened(job: Job, name: str, shape: torch.Size, added: int, seed: int) -> T
     if name in job.source.groups:
         old = job.source.read(name)
     else:
-        old = torch.zeros(shape, dtype=job.source.config.dtype).narrow(axis, 0, 0)
+        old = torch.zeros(shape, dtype=cast(torch.dtype | None, job.source.config.dtype)).narrow(axis, 0, 0)
     if axis:
         return torch.nn.functional.pad(old, (0, shape[1] - old.shape[1]))
     halves = (shape[0] - len(old)) // added  # two where gate and up are one matrix

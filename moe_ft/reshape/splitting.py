@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,7 +10,7 @@ from moe_ft.anatomy.layers import TOP_K_KEYS, MoELayer
 from moe_ft.errors import UserError
 from moe_ft.files import PathLike
 from moe_ft.progress import track
-from moe_ft.reshape.job import DEFAULT_TOKENS, Job, first_key
+from moe_ft.reshape.job import DEFAULT_TOKENS, Figures, Job, Sources, first_key
 from moe_ft.reshape.observed import Observed, observe
 from moe_ft.reshape.renumbering import Renumbering, inner_width, with_slices
 from moe_ft.routing.clusters import cluster
@@ -27,9 +26,9 @@ def split(
     to: PathLike,
     factor: int | None = None,
     overloaded: int | None = None,
-    data: Any = None,
+    data: Sources = None,
     tokens: int = DEFAULT_TOKENS,
-) -> dict[str, Any]:
+) -> Figures:
     """Cut every expert into `factor` finer ones, keeping the function, or divide each layer's `overloaded` busiest."""
     if (factor is None) == (overloaded is None):
         raise UserError("split takes either --factor or --overloaded.")
@@ -37,31 +36,31 @@ def split(
     return _into_finer(job, factor) if factor is not None else _divide_busiest(job, overloaded or 0)
 
 
-def _into_finer(job: Job, factor: int) -> dict[str, Any]:
+def _into_finer(job: Job, factor: int) -> Figures:
     first = Renumbering(job).layers[0]
-    width, settings = inner_width(first), job.settings
+    width, config = inner_width(first), job.text_config
     if factor < 2 or width % factor:
         raise UserError(f"--factor must be at least 2 and divide the experts' width of {width}; {factor} does not.")
     plan = Renumbering(job, first.num_experts * factor)
     if first.experts.has_post_expert_norm:
         raise UserError(f"{job.family} normalises each expert's output, so its parts would not add up to it.")
-    if first.selection_bias_name and (getattr(settings, "topk_group", None) or plan.groups) < plan.groups:
+    if first.selection_bias_name and (getattr(config, "topk_group", None) or plan.groups) < plan.groups:
         raise UserError(f"{job.family} ranks groups by their two best experts, which would become parts of one.")
-    changes = plan.config_changes | {str(first_key(settings, _WIDTH_KEYS)): width // factor}
-    changes |= {key: first.top_k * factor for key in TOP_K_KEYS if key in vars(settings)}
-    if job.changed_shapes(job.target(edited_config(job.source, changes))) != job.changed_shapes(
-        job.target(edited_config(job.source, plan.config_changes))
-    ):
+    changes = plan.config_changes | {str(first_key(config, _WIDTH_KEYS)): width // factor}
+    changes |= {key: first.top_k * factor for key in TOP_K_KEYS if key in vars(config)}
+    changed_by_both = job.changed_shapes(job.target(edited_config(job.source, changes)))
+    changed_by_count = job.changed_shapes(job.target(edited_config(job.source, plan.config_changes)))
+    if changed_by_both != changed_by_count:
         # The shared expert is counted in routed experts' widths.
         changes |= {
-            key: getattr(settings, key) * factor
+            key: getattr(config, key) * factor
             for key in ("n_shared_experts", "num_shared_experts", "moe_num_shared_experts")
-            if vars(settings).get(key)
+            if vars(config).get(key)
         }
     copies = torch.arange(plan.old_count).repeat_interleave(factor).tolist()
     edits = plan.edits({layer.index: copies for layer in plan.layers})
     # Parts share their expert's weight, except under a sigmoid that is not renormalised.
-    gain = 1 if first.selection_bias_name and getattr(settings, "norm_topk_prob", True) is False else factor
+    gain = 1 if first.selection_bias_name and getattr(config, "norm_topk_prob", True) is False else factor
     for layer in plan.layers:
         for role, name in zip(("up", "down", "up bias"), layer.expert_names, strict=False):
             edits[name] = partial(_cut, partial(job.source.read, name), layer, role, factor, gain)
@@ -70,14 +69,15 @@ def _into_finer(job: Job, factor: int) -> dict[str, Any]:
 
 def _cut(read: Callable[[], Tensor], layer: MoELayer, role: str, factor: int, gain: int) -> Tensor:
     module = layer.experts
-    axis = 1 if role == "up bias" or (role == "up") != module.is_transposed else 2
+    output_axis, input_axis = (2, 1) if module.is_transposed else (1, 2)
+    axis = {"up": output_axis, "down": input_axis, "up bias": 1}[role]  # the one that counts the neurons
     neurons = read().movedim(axis, 1)
     halves = 2 if role != "down" and module.has_gate and module.is_concatenated else 1  # gate, then up
     parts = neurons.unflatten(1, (halves, factor, -1)).transpose(1, 2).flatten(2, 3).flatten(0, 1)
     return (parts * (gain if role == "down" else 1)).movedim(1, axis).contiguous()
 
 
-def _divide_busiest(job: Job, count: int) -> dict[str, Any]:
+def _divide_busiest(job: Job, count: int) -> Figures:
     old_count = Renumbering(job).old_count
     if not 1 <= count <= old_count:
         raise UserError(f"--overloaded must be from 1 to {old_count}, not {count}.")
@@ -85,9 +85,7 @@ def _divide_busiest(job: Job, count: int) -> dict[str, Any]:
     chosen, rows = {}, {}
     for seen in track(observe(job.model, job.fitting_data()), "Fitting router rows", "layers"):
         layer, load = seen.layer, (seen.gates() != 0).sum(0)
-        busiest = torch.cat(
-            [group[load[group].topk(count // plan.groups).indices] for group in plan.by_group()]
-        ).tolist()
+        busiest = plan.best(load, count)
         chosen[layer.index] = sorted([*range(old_count), *busiest])
         router = job.source.read(layer.router_weight_name).float()
         rows[layer.router_weight_name] = {

@@ -5,19 +5,19 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import fields
 from functools import partial
-from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import CONFIG_MAPPING
 
-from moe_ft.anatomy.layers import LayerSpec, find_layers, has_experts, parse_layers
+from moe_ft.anatomy.layers import LayerSpec, MoELayer, find_layers, has_experts, parse_layers
 from moe_ft.engine.runner import Runner
 from moe_ft.errors import UserError
 from moe_ft.files import PathLike
-from moe_ft.reshape.job import DEFAULT_TOKENS, Job
+from moe_ft.reshape.job import DEFAULT_TOKENS, Figures, Job, Sources
 from moe_ft.routing.capture import CAPTURE_BYTES, Reservoir, real_tokens
 from moe_ft.routing.fitting import least_squares
+from moe_ft.storage.checkpoint import ConfigJson
 from moe_ft.storage.writer import edited_config
 
 _TARGETS = {
@@ -39,15 +39,15 @@ def upcycle(
     top_k: int = 2,
     layers: LayerSpec = None,
     grouped: bool = False,
-    data: Any = None,
+    data: Sources = None,
     tokens: int = DEFAULT_TOKENS,
-) -> dict[str, Any]:
+) -> Figures:
     """With `grouped`, each source in `data` gets a group of experts, and a token picks a group before its experts.
 
     A model that was upcycled in some layers can follow in others, with the experts and top-k that it has.
     """
     job = Job(model, to, data, tokens)
-    count = job.settings.num_hidden_layers
+    count = job.text_config.num_hidden_layers
     chosen = parse_layers(layers, count)
     if has_experts(job.source.model):
         config = _continued(job, chosen)
@@ -75,24 +75,22 @@ def upcycle(
     return job.finish(config, edits, same_function=True, dropped=dropped)
 
 
-def _continued(job: Job, chosen: list[int]) -> dict[str, Any]:
-    dense = getattr(job.settings, "mlp_only_layers", None) or []
-    if not set(dense) & set(chosen) or not job.settings.norm_topk_prob:
+def _continued(job: Job, chosen: list[int]) -> ConfigJson:
+    dense = getattr(job.text_config, "mlp_only_layers", None) or []
+    if not set(dense) & set(chosen) or not job.text_config.norm_topk_prob:
         raise UserError("This is already an MoE, with no dense layer among those chosen that can become one.")
     return edited_config(job.source, {"mlp_only_layers": [index for index in dense if index not in chosen]})
 
 
-def _moe_config(job: Job, experts: int, top_k: int, dense: list[int], groups: int) -> dict[str, Any]:
+def _moe_config(job: Job, experts: int, top_k: int, dense: list[int], groups: int) -> ConfigJson:
     if job.family not in _TARGETS:
         raise UserError(f"upcycle takes {', '.join(_TARGETS)} models, not {job.family}.")
-    family = (
-        "glm4_moe"
-        if groups > 1
-        else "qwen2_moe"
-        if dense and _TARGETS[job.family] == "mixtral"
-        else _TARGETS[job.family]
-    )
-    source = job.settings.to_dict()
+    family = _TARGETS[job.family]
+    if groups > 1:
+        family = "glm4_moe"
+    elif dense and family == "mixtral":  # which has no dense layers
+        family = "qwen2_moe"
+    source = job.text_config.to_dict()
     if job.family == "granite" and (dense or groups > 1):
         raise UserError(
             "granitemoe has neither dense layers nor groups, and no other family has Granite's multipliers."
@@ -125,7 +123,7 @@ def _moe_config(job: Job, experts: int, top_k: int, dense: list[int], groups: in
     return config | {"architectures": [type(job.target(config)).__name__]}
 
 
-def _start(job: Job, layer: Any, name: str, shape: torch.Size, group_rows: Tensor | None) -> Tensor:
+def _start(job: Job, layer: MoELayer, name: str, shape: torch.Size, group_rows: Tensor | None) -> Tensor:
     def dense(part: str) -> Tensor:
         return job.source.read(f"model.layers.{layer.index}.mlp.{part}_proj.weight")
 
@@ -151,18 +149,18 @@ def _start(job: Job, layer: Any, name: str, shape: torch.Size, group_rows: Tenso
 def _group_rows(job: Job, indices: list[int]) -> dict[int, Tensor]:
     """For each layer, a row for each domain that is high on its tokens and low on the others'."""
     runner, seen = Runner(job.model), {index: list[Tensor]() for index in indices}
-    capacity = CAPTURE_BYTES // (2 * job.settings.hidden_size * len(indices) * len(job.domains))
+    capacity = CAPTURE_BYTES // (2 * job.text_config.hidden_size * len(indices) * len(job.domains))
 
-    def record(store: Reservoir, _: Any, args: tuple[Tensor, ...]) -> None:
+    def record(store: Reservoir, _: nn.Module, args: tuple[Tensor, ...]) -> None:
         store.add(args[0].flatten(0, 1)[real_tokens()].bfloat16())
 
     for examples in job.domains:
         stores = {index: Reservoir(capacity, sum(map(len, examples))) for index in indices}
         with ExitStack() as stack:
             for index, store in stores.items():
-                stack.enter_context(job.model.model.layers[index].mlp.register_forward_pre_hook(partial(record, store)))
-            for _ in runner.sweep(examples, "Reading a domain"):
-                pass
+                mlp = job.model.get_submodule(f"model.layers.{index}.mlp")
+                stack.enter_context(mlp.register_forward_pre_hook(partial(record, store)))
+            runner.run(examples, "Reading a domain")
         for index, store in stores.items():
             seen[index].append(store.pop())
     rows = {}

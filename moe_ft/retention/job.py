@@ -1,8 +1,9 @@
 """What a run is about to learn, and the amounts of retention that follow from its size."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from torch.utils.data import Dataset
 from transformers import PreTrainedTokenizerBase, TrainingArguments
 
 from moe_ft.data.encoder import Encoder
@@ -32,7 +33,7 @@ class Job:
     @classmethod
     def of_trainer(
         cls,
-        dataset: object,
+        dataset: Iterable[object] | Dataset | None,
         tokenizer: PreTrainedTokenizerBase | None,
         collator: Collator | None,
         args: TrainingArguments,

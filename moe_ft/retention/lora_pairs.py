@@ -31,7 +31,7 @@ def _of_overlay(overlay: Overlay) -> Iterator[LoraPair]:
     down_projections = {layer.expert_names[1] for layer in overlay.layers}
     for name, a in overlay.of_piece("lora_a").items():
         reader = None if name in down_projections else owner_of(overlay.base, name)[0]
-        yield LoraPair(name, a, overlay.get("lora_b", name), overlay.config.lora_rank, reader)
+        yield LoraPair(name, a, overlay.tensor("lora_b", name), overlay.config.lora_rank, reader)
 
 
 def _of_peft(model: nn.Module) -> Iterator[LoraPair]:

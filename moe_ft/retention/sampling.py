@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from importlib.resources import files
 from itertools import zip_longest
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -108,7 +107,9 @@ def _plans(encoder: Encoder, tokens: int, rows: int, seed: int) -> Iterator[_Pla
     def encode(text: str) -> list[int]:
         return encoder.tokenizer(text, add_special_tokens=False).input_ids
 
-    def plan(number: int, texts: list[str], count: int, tools: Any = None, chat: bool = False) -> _Plan:
+    def plan(
+        number: int, texts: list[str], count: int, tools: list[dict[str, object]] | None = None, chat: bool = False
+    ) -> _Plan:
         order = np.random.default_rng([seed, number]).permutation(max(count, len(texts)))[:count]
         chosen = [encode(texts[place % len(texts)].rstrip(" ")) for place in order]
         if not chat:

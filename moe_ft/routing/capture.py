@@ -4,10 +4,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from moe_ft import ranks
 from moe_ft.anatomy.layers import MoELayer
@@ -53,7 +52,7 @@ class RouterInputs:
     best: Tensor  # (tokens,) the highest old logit
     opens: Tensor  # (tokens,) whether the token is the first of its example
 
-    def __getitem__(self, rows: Any) -> "RouterInputs":
+    def __getitem__(self, rows: Tensor) -> "RouterInputs":
         return RouterInputs(self.features[rows], self.entry[rows], self.best[rows], self.opens[rows])
 
     def to(self, device: torch.device) -> "RouterInputs":
@@ -68,11 +67,13 @@ def new_columns(layer: MoELayer) -> Tensor:
 @contextmanager
 def plugins_held_out(model: OverlayModel, layers: Sequence[MoELayer]) -> Iterator[None]:
     """The base model's function, from routers that have columns for the new experts."""
+
+    def hold_out(layer: MoELayer, _: Tensor, logits: Tensor) -> Tensor:
+        return logits.index_fill(1, new_columns(layer), DORMANT_BIAS)
+
     with model.hooks.switched("grown"), ExitStack() as stack:
         for layer in layers:
-            tap_router(
-                stack, layer, partial(lambda layer, _, z: z.index_fill(1, new_columns(layer), DORMANT_BIAS), layer)
-            )
+            tap_router(stack, layer, partial(hold_out, layer))
         yield
 
 
@@ -83,19 +84,19 @@ def capture_router_inputs(model: OverlayModel, expected_tokens: int) -> Iterator
     width = layers[0].tensor(layers[0].router_weight_name).shape[1]
     capacity = CAPTURE_BYTES // (2 * width * len(layers))
     stores = {layer.index: [Reservoir(capacity, expected_tokens) for _ in range(4)] for layer in layers}
-    seen: list[Tensor] = []
+    latest: dict[MoELayer, tuple[Tensor, Tensor]] = {}
 
-    def remember(features: Tensor, logits: Tensor) -> Tensor:
-        seen[:] = features, logits
+    def remember(layer: MoELayer, features: Tensor, logits: Tensor) -> Tensor:
+        latest[layer] = features, logits
         return logits
 
-    def record(layer: MoELayer, _: Any, args: Any, kwargs: Any, __: Any) -> None:
-        features, logits = seen
+    def record(layer: MoELayer, _: nn.Module, args: tuple[object, ...], kwargs: dict[str, object], __: object) -> None:
+        features, logits = latest.pop(layer)
         old = layer.expert_logits(logits)[:, : layer.num_experts].float()
         entry = torch.stack([_entry_logit(layer, column, old, args, kwargs) for column in new_columns(layer)], 1)
         logit_bias = layer.router_weight_name.removesuffix("weight") + "bias"
-        offset = model.overlay.get("plugin", logit_bias)
-        offset = 0.0 if offset is None else offset.mean()
+        new_biases = model.overlay.get("plugin", logit_bias)
+        offset = 0.0 if new_biases is None else new_biases.mean()
         values = features.bfloat16(), entry - offset, old.amax(1) - offset, running_batch().positions == 0
         for store, value in zip(stores[layer.index], values, strict=True):
             store.add(value[real_tokens()])
@@ -103,13 +104,16 @@ def capture_router_inputs(model: OverlayModel, expected_tokens: int) -> Iterator
     captured: dict[int, RouterInputs] = {}
     with plugins_held_out(model, layers), ExitStack() as stack:
         for layer in layers:
-            tap_router(stack, layer, remember)
+            tap_router(stack, layer, partial(remember, layer))
             stack.enter_context(layer.router.register_forward_hook(partial(record, layer), with_kwargs=True))
         yield captured
-    captured.update({index: RouterInputs(*(store.pop() for store in four)) for index, four in stores.items()})
+    for index, reservoirs in stores.items():
+        captured[index] = RouterInputs(*(reservoir.pop() for reservoir in reservoirs))
 
 
-def _entry_logit(layer: MoELayer, column: Tensor, old: Tensor, args: Any, kwargs: Any) -> Tensor:
+def _entry_logit(
+    layer: MoELayer, column: Tensor, old: Tensor, args: tuple[object, ...], kwargs: dict[str, object]
+) -> Tensor:
     """Bisect on the stock router itself, which covers biases, groups and every scoring rule."""
     low, high = old.amin(1) - _SEARCH_MARGIN, old.amax(1) + _SEARCH_MARGIN
 
@@ -120,6 +124,7 @@ def _entry_logit(layer: MoELayer, column: Tensor, old: Tensor, args: Any, kwargs
     for _ in range(_BISECTIONS):
         middle = (low + high) / 2
         with LogitTap(layer, partial(propose, middle)):
-            picked = (layer.router.forward(*args, **kwargs)[2].reshape(len(old), -1) == column).any(1)
+            picks = layer.router.forward(*args, **kwargs)[2]  # after the logits and the weights
+        picked = (picks.reshape(len(old), -1) == column).any(1)
         low, high = torch.where(picked, low, middle), torch.where(picked, middle, high)
     return high

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any
 
 from torch import Tensor
 from torch.nn import functional as F
@@ -21,21 +20,29 @@ class LogitTap(TorchFunctionMode):
         super().__init__()
         self.shape, self.edit = layer.tensor(layer.router_weight_name).shape, edit
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        func: Callable[..., Tensor],
+        types: object,
+        args: tuple[Tensor, ...] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
         result = func(*args, **(kwargs or {}))
-        if func is F.linear and args[1].shape == self.shape:
-            return self.edit(args[0].reshape(-1, self.shape[1]), result.reshape(-1, self.shape[0])).view_as(result)
-        return result
+        if func is not F.linear or args[1].shape != self.shape:
+            return result
+        experts, hidden = self.shape
+        features, logits = args[0].reshape(-1, hidden), result.reshape(-1, experts)
+        return self.edit(features, logits).view_as(result)
 
 
 def tap_router(stack: ExitStack, layer: MoELayer, edit: Edit) -> None:
     """Apply `edit` in every call of the layer's router, until `stack` closes."""
     open_taps: list[LogitTap] = []
 
-    def enter(*_: Any) -> None:
+    def enter(*_: object) -> None:
         open_taps.append(LogitTap(layer, edit).__enter__())
 
-    def leave(*_: Any) -> None:
+    def leave(*_: object) -> None:
         if open_taps:
             open_taps.pop().__exit__(None, None, None)
 

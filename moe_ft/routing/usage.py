@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from moe_ft import ranks
 from moe_ft.anatomy.layers import MoELayer, find_layers
@@ -32,8 +32,9 @@ def watch_routing(layers: Sequence[MoELayer], keep_inputs: bool = False) -> Iter
     """Yield a dictionary that holds each layer's routing in the latest forward pass."""
     latest: dict[int, Routed] = {}
 
-    def record(index: int, _: Any, args: tuple[Tensor, ...]) -> None:
-        latest[index] = Routed(args[0] if keep_inputs else args[0].new_empty(0), *args[1:])
+    def record(index: int, _: nn.Module, args: tuple[Tensor, ...]) -> None:
+        hidden, picks, weights = args
+        latest[index] = Routed(hidden if keep_inputs else hidden.new_empty(0), picks, weights)
 
     with ExitStack() as stack:
         for layer in layers:

@@ -1,17 +1,18 @@
 """Reads a safetensors checkpoint one tensor at a time, under the names that transformers uses in memory."""
 
 import copy
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict, cast
 
 import torch
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import HFValidationError
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
-from transformers import AutoConfig
+from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 
 from moe_ft import compat
 from moe_ft.anatomy.growth import weightless_model
@@ -27,9 +28,17 @@ from moe_ft.files import PathLike, read_json
 from moe_ft.storage.stacks import QuantizedStack, expand_fp8, expand_mxfp4
 
 INDEX_FILE = "model.safetensors.index.json"
+ConfigJson = dict[str, Any]  # the content of a config.json, whose keys differ from family to family
 
 
-def read_config(source: PathLike, revision: str | None = None, trust_remote_code: bool = False) -> Any:
+class PublishedQuantization(TypedDict, total=False):
+    """What moe_ft reads of a config's `quantization_config`."""
+
+    quant_method: str
+    weight_block_size: tuple[int, int]
+
+
+def read_config(source: PathLike, revision: str | None = None, trust_remote_code: bool = False) -> PreTrainedConfig:
     if not Path(source).is_dir() and (str(source).startswith((".", "/", "~")) or Path(source).exists()):
         raise UserError(f"{source} is not a model folder.")
     try:
@@ -39,9 +48,9 @@ def read_config(source: PathLike, revision: str | None = None, trust_remote_code
         raise UserError(f"Cannot load the model {source}: {first_line(error)}{advice}") from error
 
 
-def take_quantization(config: Any) -> dict[str, Any]:
+def take_quantization(config: PreTrainedConfig) -> PublishedQuantization:
     """Remove and return how the checkpoint was published: moe_ft expands FP8 and MXFP4 itself."""
-    quantization = dict(vars(config).pop("quantization_config", None) or {})
+    quantization = cast(PublishedQuantization, dict(vars(config).pop("quantization_config", None) or {}))
     if quantization.get("quant_method") not in (None, "fp8", "mxfp4"):
         raise UserError(
             f"This checkpoint is quantised with {quantization['quant_method']}; moe_ft reads FP8 and MXFP4. "
@@ -50,7 +59,7 @@ def take_quantization(config: Any) -> dict[str, Any]:
     return quantization
 
 
-def causal_skeleton(config: Any, **options: Any) -> Any:
+def causal_skeleton(config: PreTrainedConfig, **options: object) -> PreTrainedModel:
     try:
         return weightless_model(config, **options)
     except ValueError as error:
@@ -62,7 +71,7 @@ class Group:
     """Tensors on disk that together give one or more tensors in memory."""
 
     names: list[str]
-    converter: Any
+    converter: WeightConverter | None
     keys: list[tuple[str, str | None]] = field(default_factory=list)  # key on disk, and the pattern that it matched
 
 
@@ -112,7 +121,7 @@ class Checkpoint:
                 self.extra_keys.append(key)
                 continue
             if name not in self.groups:
-                converter = by_pattern.get(pattern)
+                converter = None if pattern is None else by_pattern.get(pattern)
                 targets = converter.target_patterns if converter else [name]
                 group = Group([name.replace(targets[0], target) for target in targets], converter)
                 self.groups |= dict.fromkeys(group.names, group)
@@ -128,7 +137,7 @@ class Checkpoint:
             return file.get_tensor(key)
 
     @property
-    def _expand_fp8(self) -> Any:
+    def _expand_fp8(self) -> Callable[[Tensor, Tensor, torch.dtype], Tensor]:
         return partial(expand_fp8, block=self.quantization.get("weight_block_size") or (128, 128))
 
     def read_key(self, key: str) -> Tensor:
@@ -142,13 +151,14 @@ class Checkpoint:
     def read(self, name: str) -> Tensor:
         return self._convert(name, self.read_key)
 
-    def _convert(self, name: str, load: Any) -> Tensor:
+    def _convert(self, name: str, load: Callable[[str], Tensor]) -> Tensor:
         group = self.groups[name]
         if group.converter is None:
             return load(group.keys[0][0])
         converter = copy.deepcopy(group.converter)
         for key, pattern in group.keys:
-            converter.add_tensor(group.names[0], key, pattern, partial(load, key))
+            # It takes a function as well as the Future that it declares.
+            converter.add_tensor(group.names[0], key, pattern, partial(load, key))  # type: ignore[arg-type]
         value = converter.convert(group.names[0], model=self.model, config=self.model.config)[name]
         return value[0] if isinstance(value, list) else value
 

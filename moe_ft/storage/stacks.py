@@ -1,7 +1,7 @@
 """Frozen expert matrices in few bits or on disk, expanded only while they are used."""
 
 from collections.abc import Callable
-from typing import Any
+from types import ModuleType
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +13,7 @@ BYTES_PER_WEIGHT = {"int8": 1.0, "nf4": 0.5 + 4 / NF4_BLOCK, "fp8": 1.0, "mxfp4"
 _FP4_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 
-def _bitsandbytes() -> Any:
+def _bitsandbytes() -> ModuleType:
     try:
         import bitsandbytes.functional
     except ImportError as error:
@@ -92,14 +92,16 @@ class QuantizedStack(StoredStack):
         # As bytes, so that casting the model to another float type leaves the codes alone.
         self.register_buffer("codes", codes.contiguous().view(torch.uint8), persistent=False)
         self.register_buffer("scales", scales.contiguous().view(torch.uint8), persistent=False)
-        self.types = codes.dtype, scales.dtype
+        self.code_dtype, self.scale_dtype = codes.dtype, scales.dtype
         self.expand = expand
         self.errors: list[float] = []  # relative error of each expert, where moe_ft did the quantising
 
     def matrices(self, which: int | slice, dtype: torch.dtype) -> Tensor:
-        codes, scales = self.codes[which].view(self.types[0]), self.scales[which].view(self.types[1])
-        shape = self.shape[:0:-1] if self.transposed else self.shape[1:]
-        return self.expand(codes, scales, dtype).view(*([] if isinstance(which, int) else [-1]), *shape)
+        codes, scales = self.codes[which].view(self.code_dtype), self.scales[which].view(self.scale_dtype)
+        _, rows, columns = self.shape
+        shape = (columns, rows) if self.transposed else (rows, columns)
+        values = self.expand(codes, scales, dtype)
+        return values.view(shape) if isinstance(which, int) else values.view(-1, *shape)
 
 
 def weight_sample(tensor: Tensor) -> Tensor:

@@ -3,16 +3,17 @@
 import shutil
 from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors.torch import save_file
 from torch import Tensor
+from transformers import PreTrainedModel
 
+from moe_ft import compat
 from moe_ft.compat import revert_weight_conversion
 from moe_ft.files import read_json, write_json
 from moe_ft.progress import track
-from moe_ft.storage.checkpoint import INDEX_FILE, Checkpoint
+from moe_ft.storage.checkpoint import INDEX_FILE, Checkpoint, ConfigJson
 
 SHARD_BYTES = 1 << 30
 # All that a model needs beside its weights and config. Nothing else in the base's folder is copied.
@@ -35,8 +36,8 @@ def write_checkpoint(
     source: Checkpoint,
     folder: Path,
     edits: Edits,
-    config: dict[str, Any],
-    target: Any = None,
+    config: ConfigJson,
+    target: PreTrainedModel | None = None,
     dropped: Collection[str] = (),
     dtype: torch.dtype | None = None,
 ) -> None:
@@ -75,7 +76,7 @@ def write_checkpoint(
 
 
 def _disk_tensors(
-    source: Checkpoint, edits: Edits, target: Any, dropped: Collection[str]
+    source: Checkpoint, edits: Edits, target: PreTrainedModel, dropped: Collection[str]
 ) -> Iterator[tuple[str, Tensor]]:
     groups = list({id(group): group for group in source.groups.values()}.values())
     for group in track(groups, "Writing", "tensors"):
@@ -94,10 +95,10 @@ def _disk_tensors(
     yield from ((key, source.read_key(key)) for key in source.extra_keys)
 
 
-def edited_config(source: Checkpoint, changes: Mapping[str, Any]) -> dict[str, Any]:
+def edited_config(source: Checkpoint, changes: Mapping[str, object]) -> ConfigJson:
     """The source's config.json with new values, each under the spelling that the file already uses."""
     config = read_json(source.folder / "config.json")
-    for key in ("quantization_config", "_name_or_path"):
+    for key in ("quantization_config", compat.NAME_IN_CONFIG_FILE):
         config.pop(key, None)
     text = config.get("text_config", config)
     aliases = source.config.get_text_config().attribute_map

@@ -5,10 +5,11 @@ import json
 import os
 from contextlib import suppress
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import TYPE_CHECKING, cast
 
 import torch
-from transformers import TrainingArguments
+from transformers import SchedulerType, TrainingArguments
+from transformers.training_args import OptimizerNames
 from transformers.utils import is_torch_bf16_gpu_available
 
 from moe_ft import compat
@@ -52,8 +53,12 @@ _UNSUPPORTED = {
 
 @dataclass
 class MoETrainingArguments(TrainerOptions, TrainingArguments):
-    learning_rate: float | None = option(None, "By default each piece of the overlay has a rate that suits it.")
-    adam_beta1: float | None = option(None, "Momentum: 0.6 with replay, so that the anchor acts at once; else 0.9.")
+    learning_rate: float | None = option(  # type: ignore[assignment]
+        None, "By default each piece of the overlay has a rate that suits it."
+    )
+    adam_beta1: float | None = option(  # type: ignore[assignment]
+        None, "Momentum: 0.6 with replay, so that the anchor acts at once; else 0.9."
+    )
     logging_steps: float = option(10, "Log every this many steps.")
     save_steps: float = option(100, "Save a checkpoint every this many steps.")
     save_total_limit: int | None = option(2, "Checkpoints to keep.")
@@ -63,6 +68,9 @@ class MoETrainingArguments(TrainerOptions, TrainingArguments):
 
     # Flags that came from a run.yaml. It lists every setting, used or not, so one without effect is no mistake.
     recorded_flags = frozenset[str]()
+
+    if TYPE_CHECKING:
+        output_dir: str = ""  # transformers replaces None with a default
 
     def __post_init__(self) -> None:
         self._check_values()
@@ -76,6 +84,18 @@ class MoETrainingArguments(TrainerOptions, TrainingArguments):
         compat.use_one_device(self)  # one process drives one device; DataParallel cannot copy hooks
 
     @property
+    def optimizer_name(self) -> str:
+        return OptimizerNames(self.optim).value
+
+    @property
+    def schedule_name(self) -> str:
+        return SchedulerType(self.lr_scheduler_type).value
+
+    @property
+    def checkpointing_options(self) -> dict[str, object]:
+        return cast(dict, self.activation_checkpointing_kwargs or {})  # JSON text has been parsed by now
+
+    @property
     def default_adam_beta1(self) -> float:
         return 0.9 if self.replay == "none" else 0.6
 
@@ -87,7 +107,7 @@ class MoETrainingArguments(TrainerOptions, TrainingArguments):
     def schedules_routers(self) -> bool:
         return bool(self.router_unfreeze_at or self.router_freeze_at is not None or self.router_learning_rate)
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> dict[str, object]:
         """Checkpointing that was left open is recorded as open, so that a repeated run may turn it on too."""
         left_open = ("activation_checkpointing", "gradient_checkpointing") if self.checkpointing_is_automatic else ()
         return super().to_dict() | dict.fromkeys(left_open)

@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import cast
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset
 
 from moe_ft import ranks
 from moe_ft.compat import get_length_grouped_indices
@@ -81,10 +81,9 @@ def _collate(examples: list[Example]) -> dict[str, list[Example]]:
 
 class ExampleLoader(DataLoader):
     def __init__(self, examples: Examples, args: MoETrainingArguments) -> None:
-        data: Any = examples
         batches = GlobalBatches(examples, args)
         super().__init__(
-            data,
+            cast(Dataset[Example], examples),  # a loader only indexes it
             batch_sampler=batches,
             collate_fn=_collate,
             # Its own generator, so that starting an epoch leaves the global random state as a resume would find it.

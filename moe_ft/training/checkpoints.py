@@ -39,8 +39,9 @@ def publish_checkpoint(
 
 def find_best_checkpoint(state: TrainerState, folder: RunFolder) -> None:
     """The state names it by a path, which is wrong once the run has moved."""
-    if best := on_first_rank(folder.checkpoints)().get(state.best_global_step):
-        state.best_model_checkpoint = str(best)
+    checkpoints = on_first_rank(folder.checkpoints)()
+    if state.best_global_step in checkpoints:
+        state.best_model_checkpoint = str(checkpoints[state.best_global_step])
     elif state.best_model_checkpoint and Path(state.best_model_checkpoint).parent == folder.path:
         state.best_model_checkpoint = None
 

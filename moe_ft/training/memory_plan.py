@@ -1,7 +1,6 @@
 """Estimates memory from a model's shapes alone, and picks the token budget and checkpointing that fit."""
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 
@@ -9,7 +8,9 @@ from moe_ft import compat, ranks
 from moe_ft.anatomy.layers import decoder_layers, device_of, dtype_of, linear_roles, named_tensors, owner_of
 from moe_ft.engine import hardware
 from moe_ft.engine.state import default_token_budget, set_token_budget
+from moe_ft.overlay.model import OverlayModel
 from moe_ft.overlay.tensors import Overlay
+from moe_ft.training.arguments import MoETrainingArguments
 
 GB = 1e9
 USABLE = {"cpu": 0.92, "cuda": 0.98}  # of the memory; the operating system needs its share of a CPU's
@@ -41,7 +42,8 @@ class Shapes:
     active: int
     trainable: int
     copied: int  # trainable outside the experts, which the forward pass casts
-    saved_per_token: tuple[int, int]  # in one layer: values in the model's type, and in float32
+    saved_per_token: int  # in one layer: values in the model's type that the backward pass needs
+    saved_float32_per_token: int
     trained_layers: int
     hidden: int
     layer_experts: int
@@ -57,57 +59,62 @@ class Shapes:
         dense = sum(tensor.numel() for name, tensor in base.named_parameters() if name not in names)
         last = layers[-1]
         up = getattr(last.experts, last.expert_tensors[0]).shape[2 if last.experts.is_transposed else 1]
-        linears = {name: getattr(*owner_of(base, name)).shape for name in linear_roles(base, [last.index])}
+        linear_outputs = sum(getattr(*owner_of(base, name)).shape[0] for name in linear_roles(base, [last.index]))
         hidden, decoders = config.hidden_size, decoder_layers(base)
         trained = [name for _, name, tensor in overlay.items() if tensor.requires_grad]
-        lowest = next(
-            (i for i, (prefix, _) in enumerate(decoders) if any(n.startswith(f"{prefix}.") for n in trained)), 0
-        )
+        is_trained = [any(name.startswith(f"{prefix}.") for name in trained) for prefix, _ in decoders]
+        lowest = is_trained.index(True) if any(is_trained) else 0
         heads = config.num_attention_heads
         head_size = getattr(config, "head_dim", None) or hidden // heads
+        key_value_heads = getattr(config, "num_key_value_heads", None) or heads
+        capturing = [count for count in (overlay.config.new_experts, overlay.config.lora_rank) if count]
         return cls(
             dense=dense,
             experts=experts,
             active=dense + experts * last.top_k // last.num_experts,
             trainable=sum(tensor.numel() for _, _, tensor in overlay.items() if tensor.requires_grad),
             copied=sum(tensor.numel() for piece, _, tensor in overlay.items() if piece == "copy"),
-            saved_per_token=(last.top_k * up + 2 * hidden + sum(shape[0] for shape in linears.values()), 2 * hidden),
+            saved_per_token=last.top_k * up + 2 * hidden + linear_outputs,
+            saved_float32_per_token=2 * hidden,
             trained_layers=len(decoders) - lowest,
             hidden=hidden,
             layer_experts=experts // len(layers),
-            cached_per_token=2 * len(decoders) * (getattr(config, "num_key_value_heads", None) or heads) * head_size,
-            captures=bool(overlay.config.new_experts) + bool(overlay.config.lora_rank),
+            cached_per_token=2 * len(decoders) * key_value_heads * head_size,
+            captures=len(capturing),
             score_heads=0 if compat.supports_sdpa(base) else heads,
         )
 
     def training(self, work: Workload) -> dict[str, float]:
         """Bytes on each device."""
-        per_layer = work.tokens * (self.saved_per_token[0] * work.float_bytes + self.saved_per_token[1] * 4)
-        per_layer += (
-            work.tokens * work.longest * self.score_heads * 2 * work.float_bytes
-        )  # the scores and their softmax
-        boundaries = work.tokens * self.hidden * work.float_bytes * self.trained_layers
-        kept = boundaries + per_layer if work.checkpointing else per_layer * self.trained_layers
-        moments = (
-            2 if "8bit" in work.optimizer else 0 if "adafactor" in work.optimizer or "sgd" in work.optimizer else 8
-        )
-        expanded = (
-            self.layer_experts * work.float_bytes * (work.device == "cuda" and work.expert_bytes < work.float_bytes)
-        )
-        casts = self.copied * work.float_bytes * (work.float_bytes < 4)
         return {
             "weights": (self.dense * work.float_bytes + self.experts * work.expert_bytes) / work.shards,
             "overlay and gradients": self.trainable * 8,
-            "optimiser": self.trainable * moments,
-            "activations": (kept + per_layer) * _ALLOCATOR_SLACK + _LOGIT_BYTES.get(work.device, 0) + expanded + casts,
-            "retention": 0.5 * GB * self.captures * work.retention,
+            "optimiser": self.trainable * _optimizer_bytes(work.optimizer),
+            "activations": self._activations(work),
+            "retention": 0.5 * GB * self.captures if work.retention else 0.0,
             "runtime": _RUNTIME_BYTES.get(work.device, GB),
         }
+
+    def _activations(self, work: Workload) -> float:
+        saved = work.tokens * (self.saved_per_token * work.float_bytes + self.saved_float32_per_token * 4)
+        scores_and_softmax = 2 * work.tokens * work.longest * self.score_heads * work.float_bytes
+        per_layer = saved + scores_and_softmax
+        if work.checkpointing:
+            layer_inputs = work.tokens * self.hidden * work.float_bytes * self.trained_layers
+            kept = layer_inputs + per_layer
+        else:
+            kept = per_layer * self.trained_layers
+        total = (kept + per_layer) * _ALLOCATOR_SLACK + _LOGIT_BYTES.get(work.device, 0)
+        if work.device == "cuda" and work.expert_bytes < work.float_bytes:
+            total += self.layer_experts * work.float_bytes  # a whole layer's experts are expanded at once
+        if work.float_bytes < 4:
+            total += self.copied * work.float_bytes  # float32 copies are cast to the model's type
+        return total
 
     def serving(self, float_bytes: int, tokens: int) -> dict[str, float]:
         return {
             "weights x 1.2": (self.dense + self.experts) * float_bytes * 1.2,
-            "activations": tokens * self.saved_per_token[0] * float_bytes,
+            "activations": tokens * self.saved_per_token * float_bytes,
             "KV cache": tokens * self.cached_per_token * float_bytes,
         }
 
@@ -117,13 +124,23 @@ class Shapes:
     def fitted(self, work: Workload, memory: float, longest: int, may_split: bool, may_checkpoint: bool) -> Workload:
         """Smaller passes cost little, so they come before checkpointing, which repeats the forward pass."""
         floor = max(longest, _MIN_BUDGET)
-        for checkpointing in (work.checkpointing, True) if may_checkpoint else (work.checkpointing,):
+        choices = [work.checkpointing, True] if may_checkpoint else [work.checkpointing]
+        for checkpointing in choices:
             trial = replace(work, checkpointing=checkpointing, tokens=max(work.tokens, longest), longest=longest)
             while may_split and trial.tokens > floor and not self.fits(trial, memory):
                 trial = replace(trial, tokens=max(trial.tokens // 2, floor))
             if self.fits(trial, memory):
                 break
         return trial
+
+
+def _optimizer_bytes(optimizer: str) -> int:
+    """Of state, for each trained parameter."""
+    if "8bit" in optimizer:
+        return 2
+    if "adafactor" in optimizer or "sgd" in optimizer:
+        return 0
+    return 8  # Adam's two moments in float32
 
 
 def memory_per_rank(device: torch.device, local_ranks: int) -> float:
@@ -133,7 +150,7 @@ def memory_per_rank(device: torch.device, local_ranks: int) -> float:
 class LoadedPlan:
     """The memory of a model that is already loaded."""
 
-    def __init__(self, model: Any, args: Any) -> None:
+    def __init__(self, model: OverlayModel, args: MoETrainingArguments) -> None:
         device = device_of(model)
         self.args, self.shapes = args, Shapes.of(model.overlay)
         self.memory = memory_per_rank(device, ranks.world_size())
@@ -144,7 +161,7 @@ class LoadedPlan:
             expert_bytes=stored / self.shapes.experts,
             tokens=args.token_budget or default_token_budget(device.type),
             checkpointing=bool(args.activation_checkpointing),
-            optimizer=args.optim.value,
+            optimizer=args.optimizer_name,
             retention=args.replay != "none",
             shards=ranks.world_size() if ranks.is_sharded(model) else 1,
         )
@@ -157,10 +174,10 @@ class LoadedPlan:
         return self.shapes.fits(self.work(longest), self.memory)
 
 
-def fit_to_memory(model: Any, args: Any, longest: int) -> bool:
+def fit_to_memory(model: OverlayModel, args: MoETrainingArguments, longest: int) -> bool:
     """Give the model a token budget that fits, and say whether activations must be checkpointed as well."""
     work = LoadedPlan(model, args).work(longest)
     set_token_budget(model, args.token_budget or work.tokens)
     # Gathered copies of sharded layers would otherwise stay until the backward pass.
-    gathers = any(hasattr(tensor, "full_tensor") for tensor in model.overlay.parameters())
+    gathers = any(ranks.is_sharded_tensor(tensor) for tensor in model.overlay.parameters())
     return work.checkpointing or (gathers and args.checkpointing_is_automatic)

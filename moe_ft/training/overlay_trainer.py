@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from transformers import PrinterCallback, ProgressCallback, Trainer, TrainerCallback
 
 from moe_ft import compat, ranks
+from moe_ft.anatomy.layers import stock_model
 from moe_ft.engine.runner import Runner
 from moe_ft.errors import UserError
 from moe_ft.methods.router_rows import ROW_RATE
@@ -50,7 +51,8 @@ def install(plan: Plan, trainer: Trainer) -> None:
 
 
 def training_work(job: Job, retains: bool) -> dict[str, float]:
-    return {"Training": (job.tokens + job.anchor_tokens * retains) * BACKWARD_WORK}
+    anchor_tokens = job.anchor_tokens if retains else 0
+    return {"Training": (job.tokens + anchor_tokens) * BACKWARD_WORK}
 
 
 class OverlayTrainer(SavingTrainer):
@@ -103,7 +105,7 @@ class OverlayTrainer(SavingTrainer):
     def training_from(self, checkpoint: Path | None) -> Iterator[None]:
         args, warms_up = self.args, self.model.overlay.config.new_experts > 0
         preparing = {} if self.plan else expected_work(self.job, args.retention(), warms_up)
-        with phases(preparing | training_work(self.job, args.retains), plain=args.disable_tqdm):
+        with phases(preparing | training_work(self.job, args.retains), plain=bool(args.disable_tqdm)):
             if self.plan is None:
                 self.prepare(Start(checkpoint))
             checkpointing = fit_to_memory(self.model, args, self.smallest_pass)
@@ -111,9 +113,11 @@ class OverlayTrainer(SavingTrainer):
                 yield
 
     def before_optimizer(self) -> None:
-        options = self.args.activation_checkpointing_kwargs or {}
+        options = self.args.checkpointing_options
         if self.args.activation_checkpointing and not options.get("use_reentrant"):
-            self.model.disable_input_require_grads()  # or the backward pass would run below the lowest trainable layer
+            stock_model(
+                self.model
+            ).disable_input_require_grads()  # or the backward pass would run below the lowest trainable layer
 
     def _default_rates(self) -> dict[str, float]:
         config, rates = self.model.overlay.config, dict(LEARNING_RATES)
@@ -130,7 +134,7 @@ class OverlayTrainer(SavingTrainer):
         for piece, name, tensor in overlay.items():
             if tensor.requires_grad:
                 kind = "rows" if piece == "plugin" and name in routers else piece.partition("_")[0]
-                groups[_Group(kind, tensor.ndim > 1, hasattr(tensor, "full_tensor"))].append(tensor)
+                groups[_Group(kind, tensor.ndim > 1, ranks.is_sharded_tensor(tensor))].append(tensor)
         return dict(sorted(groups.items(), key=lambda item: list(LEARNING_RATES).index(item[0].piece)))
 
     def create_optimizer(self, model: nn.Module | None = None) -> Optimizer:
@@ -138,7 +142,9 @@ class OverlayTrainer(SavingTrainer):
             rates, groups, args = self._default_rates(), self._trained_groups(), copy(self.args)
             first_rate = rates[next(iter(groups)).piece]
             self.learning_rate = args.learning_rate = args.learning_rate or first_rate
-            kind, options = self.optimizer_cls_and_kwargs or self.get_optimizer_cls_and_kwargs(args, self.model)
+            kind, options = self.optimizer_cls_and_kwargs or self.get_optimizer_cls_and_kwargs(
+                args, stock_model(self.model)
+            )
             parameters = [
                 {
                     "params": tensors,
@@ -157,7 +163,9 @@ class OverlayTrainer(SavingTrainer):
         if control.should_training_stop and self.state.global_step > self.last_logged_step and not self.is_interrupted:
             control.should_log = True  # so that the last steps are in the record
         if control.should_log or control.should_save or loss.is_cpu:  # elsewhere, looking would stall the device
-            watched = loss + (0 if grad_norm is None or self.args.fp16 else ranks.whole(grad_norm))
+            watched = loss
+            if grad_norm is not None and not self.args.fp16:  # under fp16, the scaler skips steps that overflow
+                watched = loss + (ranks.whole(grad_norm) if isinstance(grad_norm, Tensor) else grad_norm)
             if not ranks.summed(watched).isfinite():
                 raise UserError(
                     f"The loss or its gradient stopped being finite by step {self.state.global_step}. Lower "

@@ -90,7 +90,7 @@ class Planner:
         return shapes.fitted(work, self.memory, longest, args.token_budget is None, args.checkpointing_is_automatic)
 
     def length_limit(self) -> Limit:
-        shapes, optimizer = self._shapes(self.settings), self.args.optim.value
+        shapes, optimizer = self._shapes(self.settings), self.args.optimizer_name
 
         def fits(longest: int) -> bool:
             return shapes.fits(self._work(shapes, self.settings, optimizer, longest, None), self.memory)
@@ -99,7 +99,7 @@ class Planner:
 
     def plan(self, longest: int, step_tokens: int | None = None) -> Plan:
         """`longest` is the longest example, which no pass can be smaller than."""
-        settings, optimizer = self.settings, self.args.optim.value
+        settings, optimizer = self.settings, self.args.optimizer_name
         shapes = self._shapes(settings)
         work = self._work(shapes, settings, optimizer, longest, step_tokens)
         plan = Plan(shapes, work, self.memory, shapes.fits(work, self.memory), None)
@@ -114,11 +114,11 @@ class Planner:
                 break
         return plan
 
-    def _savings(self, layers: int) -> list[tuple[str, Any]]:
+    def _savings(self, layers: int) -> list[tuple[str, str | bool]]:
         """From the least loss of quality to the most."""
         settings = self.settings
         whole = {"full", "last"} & set(settings.method.split("+"))
-        savings: list[tuple[str, Any]] = [("optim", "adafactor" if whole else "adamw_bnb_8bit")]
+        savings: list[tuple[str, str | bool]] = [("optim", "adafactor" if whole else "adamw_bnb_8bit")]
         if settings.method == "auto" and not settings.keep_expert_count:
             savings.append(("keep_expert_count", True))
         if settings.quantize != "nf4" and max(settings.fsdp_size, settings.ep_size) == 1 and not self.published:

@@ -18,9 +18,10 @@ from moe_ft.engine.runner import Runner
 from moe_ft.example import Example
 from moe_ft.methods import presets
 from moe_ft.methods.auto import Choice, choose_method
-from moe_ft.methods.warm_up import Figures, WarmUp, connect
+from moe_ft.methods.warm_up import WarmUp, connect
 from moe_ft.overlay.model import OverlayModel, overlay_model_of
 from moe_ft.progress import DECODING_WORK, begin_phase, say
+from moe_ft.report.schema import WarmUpFigures
 from moe_ft.retention.job import Job
 from moe_ft.retention.lora_pairs import lora_pairs
 from moe_ft.retention.readings import ReplayReadings, read_replay
@@ -37,7 +38,7 @@ class Start:
 
     checkpoint: Path | None = None
     choice: Choice | None = None
-    warm_up: Figures | None = None
+    warm_up: WarmUpFigures | None = None
     warm_up_folder: Path | None = None  # the overlay after that warm-up, if it is whole
 
 
@@ -46,7 +47,7 @@ class Plan:
     callbacks: tuple[MoECallback, ...]
     replay_samples: int = 0
     choice: Choice | None = None
-    warm_up: Figures | None = None
+    warm_up: WarmUpFigures | None = None
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ class _EarlyWarmUp:
     sources: Sequence[Examples]
     replay: Sequence[Example]
     readings: ReplayReadings | None
-    figures: Figures
+    figures: WarmUpFigures
     result: list[float]  # to tell whether the experts have changed since
 
 
@@ -87,7 +88,9 @@ def prepare(
     return Plan(_callbacks(job, settings, readings), len(replay))
 
 
-def warm_up_early(model: OverlayModel, job: Job, settings: RetentionSettings, sources: Sequence[Examples]) -> Figures:
+def warm_up_early(
+    model: OverlayModel, job: Job, settings: RetentionSettings, sources: Sequence[Examples]
+) -> WarmUpFigures:
     """Warm up before there is a trainer. If its run needs other replay, `prepare` warms up again on that."""
     _early_warm_ups.pop(model, None)
     _restart_experts(model)
@@ -175,7 +178,7 @@ def _observe(model: OverlayModel, job: Job, settings: RetentionSettings, reading
     return WarmUp(model, job.examples.shuffled(), readings.router_inputs if readings else {}, settings.warm_up_tokens)
 
 
-def _warm_up(observed: WarmUp, job: Job, settings: RetentionSettings) -> Figures:
+def _warm_up(observed: WarmUp, job: Job, settings: RetentionSettings) -> WarmUpFigures:
     return observed.run([step for step in settings.warm_up_steps if job.has_answers or step != "task"])
 
 

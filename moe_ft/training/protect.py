@@ -1,12 +1,13 @@
 """Gives any Trainer the retention that MoETrainer has."""
 
+from collections.abc import Callable
 from dataclasses import fields, replace
 from functools import wraps
 from pathlib import Path
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from peft.tuners.lora import LoraLayer
-from transformers import Trainer
+from transformers import PreTrainedTokenizerBase, Trainer
 from transformers.trainer_utils import TrainOutput, get_last_checkpoint
 
 from moe_ft.anatomy.layers import stock_model
@@ -34,7 +35,8 @@ def protect(trainer: AnyTrainer, **options: object) -> AnyTrainer:
     settings = replace(RetentionSettings(), **options)  # type: ignore[arg-type]
     settings.check()
     _require_supported(trainer, settings)
-    train, is_prepared = trainer.train, False
+    train: Callable[..., TrainOutput] = trainer.train
+    is_prepared = False
 
     @wraps(train)
     def prepare_and_train(
@@ -57,8 +59,9 @@ def _require_supported(trainer: Trainer, settings: RetentionSettings) -> None:
         raise UserError("MoETrainer retains by itself. Give the options to MoETrainingArguments.")
     if "train" in vars(trainer):
         raise UserError("This trainer is already protected.")
-    if trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled or trainer.model_init:
+    if trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled or trainer.model_init is not None:
         raise UserError("protect does not work with FSDP, DeepSpeed or model_init. Use DDP, or MoETrainer's sharding.")
+    assert trainer.model is not None
     if trainer.processing_class is None:
         raise UserError("protect needs the tokenizer. Give it to the trainer as processing_class.")
     if isinstance(stock_model(trainer.model).get_output_embeddings(), LoraLayer):
@@ -69,12 +72,14 @@ def _require_supported(trainer: Trainer, settings: RetentionSettings) -> None:
 
 def _prepare(trainer: Trainer, settings: RetentionSettings, resume: str | bool | None) -> None:
     args, model = trainer.args, trainer.model
+    assert model is not None  # model_init has been refused
+    tokenizer = cast(PreTrainedTokenizerBase, trainer.processing_class)  # or a processor, which Encoder looks into
     checkpoint = get_last_checkpoint(args.output_dir) if resume is True else resume
     *_, steps = trainer.set_initial_training_values(args, trainer.get_train_dataloader())
-    job = Job.of_trainer(trainer.train_dataset, trainer.processing_class, trainer.data_collator, args, steps)
+    job = Job.of_trainer(trainer.train_dataset, tokenizer, trainer.data_collator, args, steps)
     wrapped = overlay_model_of(model)
     warms_up = wrapped is not None and wrapped.overlay.config.new_experts > 0
     set_token_budget(model, settings.token_budget)
-    with phases(expected_work(job, settings, warms_up), plain=args.disable_tqdm):
+    with phases(expected_work(job, settings, warms_up), plain=bool(args.disable_tqdm)):
         plan = prepare(model, job, settings, start=Start(Path(checkpoint) if checkpoint else None))
     install(plan, trainer)

@@ -16,7 +16,7 @@ from transformers.trainer_utils import TrainOutput
 
 from moe_ft import ranks
 from moe_ft.callbacks.base import METRICS_FILE, MoECallback
-from moe_ft.compat import OpenTrainer, temporarily
+from moe_ft.compat import OpenTrainer, callback_states, temporarily
 from moe_ft.errors import UserError
 from moe_ft.files import PathLike, files_under, move, real_path, remove, staging_path
 from moe_ft.first_rank import on_first_rank
@@ -44,7 +44,10 @@ def hub_destination(args: MoETrainingArguments) -> hub.Destination:
 class SavingTrainer(OpenTrainer):
     """`sources` are what the data was read from, so that overwriting does not remove it."""
 
+    model: OverlayModel
+    args: MoETrainingArguments
     control: TrainerControl
+    hub_model_id: str | None  # type: ignore[assignment]  # mypy infers None for Trainer's
 
     def __init__(
         self,
@@ -105,7 +108,7 @@ class SavingTrainer(OpenTrainer):
         state = self.state
         state.compute_steps(self.args, max_steps)  # or a resume would keep the checkpoint's intervals
         find_best_checkpoint(state, self._output.work)
-        self.stopped_early = state.stateful_callbacks.get(_STOPPED_EARLY, False)
+        self.stopped_early = callback_states(state).get(_STOPPED_EARLY, False)
         self._is_cut_short = False
         self._last_saved = state.global_step, self.stopped_early
         has_ended = state.global_step > 0 and (self.stopped_early or state.global_step >= max_steps)
@@ -123,7 +126,7 @@ class SavingTrainer(OpenTrainer):
     def _note_early_stop(self) -> None:
         if self.control.should_training_stop and not self._is_cut_short:
             self.stopped_early = self.state.global_step < self.state.max_steps
-        self.state.stateful_callbacks[_STOPPED_EARLY] = self.stopped_early
+        callback_states(self.state)[_STOPPED_EARLY] = self.stopped_early
 
     @contextmanager
     def finishing(self) -> Iterator[None]:
@@ -131,9 +134,8 @@ class SavingTrainer(OpenTrainer):
         wants_checkpoint = self.args.save_strategy != "no" or self._stop.stopped
         if wants_checkpoint and self._last_saved != (self.state.global_step, self.stopped_early):
             self.save_checkpoint()
-        with temporarily(
-            self.args, save_total_limit=None
-        ):  # at a limit of 1, Trainer deletes whatever is named checkpoint-*
+        # At a limit of 1, Trainer deletes whatever is named checkpoint-*.
+        with temporarily(self.args, save_total_limit=None):
             yield
 
     def save_checkpoint(self) -> None:
@@ -153,13 +155,14 @@ class SavingTrainer(OpenTrainer):
             if isinstance(callback, MoECallback):
                 callback.store_state()  # a run's last checkpoint comes unannounced
             elif isinstance(callback, ExportableState):
-                self.state.stateful_callbacks.setdefault(type(callback).__name__, {})
+                callback_states(self.state).setdefault(type(callback).__name__, {})
         quiet = {"output_dir": str(parent), "push_to_hub": False, "save_total_limit": None}
         with temporarily(self.args, **quiet), temporarily(self, _is_checkpointing=True):
             self.save_stock_checkpoint()
 
     def save_optimizer(self, folder: str) -> None:
         """Each rank of a sharded model has a part of its own."""
+        assert self.optimizer and self.lr_scheduler
         sharded = ranks.is_sharded(self.model)
         if sharded or ranks.rank() == 0:
             with Path(folder, optimizer_file(ranks.rank(), sharded)).open("wb") as file:  # a full disk is an OSError
@@ -168,6 +171,7 @@ class SavingTrainer(OpenTrainer):
             torch.save(self.lr_scheduler.state_dict(), Path(folder, SCHEDULER_NAME))
 
     def load_optimizer(self, folder: str) -> None:
+        assert self.optimizer and self.lr_scheduler
         path = Path(folder, optimizer_file(ranks.rank(), ranks.is_sharded(self.model)))
         self.optimizer.load_state_dict(torch.load(path, map_location="cpu", weights_only=True))
         schedule = self.lr_scheduler
@@ -196,7 +200,7 @@ class SavingTrainer(OpenTrainer):
             remove(staged)
 
     def init_hf_repo(self, *_: object, **__: object) -> None:
-        self.hub_model_id: str | None = on_first_rank(hub.check_access)(hub_destination(self.args)).repo_id
+        self.hub_model_id = on_first_rank(hub.check_access)(hub_destination(self.args)).repo_id
 
     def _destination(self) -> hub.Destination:
         destination = hub_destination(self.args)

@@ -4,6 +4,7 @@ from collections import ChainMap
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from transformers.trainer_utils import PredictionOutput
 
 from moe_ft import ranks
 from moe_ft.anatomy.layers import ModelLike
+from moe_ft.data.examples import Examples
 from moe_ft.data.mix import load_data
 from moe_ft.data.sources import Source, several_sources
 from moe_ft.errors import UserError
@@ -87,7 +89,7 @@ class MoETrainer(OverlayTrainer):
             yield
 
     def get_train_dataloader(self) -> ExampleLoader:
-        return ExampleLoader(self.train_dataset, self.args)
+        return ExampleLoader(cast(Examples, self.train_dataset), self.args)
 
     def count_items(self, batches: list[Inputs], device: torch.device) -> int:
         """Labelled tokens in the whole step, over all ranks."""
@@ -128,7 +130,9 @@ class MoETrainer(OverlayTrainer):
         self, eval_dataset: Source | None = None, ignore_keys: object = None, metric_key_prefix: str = "eval"
     ) -> dict[str, float]:
         """The loss per labelled token."""
-        examples = self.eval_dataset if eval_dataset is None else self.job.encoder.load(eval_dataset, evaluation=True)
+        examples = cast(Examples | None, self.eval_dataset)
+        if eval_dataset is not None:
+            examples = self.job.encoder.load(eval_dataset, evaluation=True)
         if examples is None:
             raise UserError("There is no evaluation data.")
         metrics = {f"{metric_key_prefix}_loss": self.runner.mean_loss(examples, self.args.per_device_eval_batch_size)}

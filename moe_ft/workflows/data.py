@@ -59,7 +59,7 @@ class Preview:
             console.print(Text(f"{number:,} {note}"))
 
     def _decode(self, ids: np.ndarray) -> str:
-        return self.encoder.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+        return self.encoder.tokens.decode(ids)
 
     def _stretches(self, example: Example) -> list[tuple[str, bool]]:
         """Each run of tokens that carry loss, or that do not."""

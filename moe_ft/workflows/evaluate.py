@@ -1,7 +1,6 @@
 """Sets up evaluation from flags, for the end of `train` and for `eval`."""
 
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -28,6 +27,8 @@ from moe_ft.example import take_tokens
 from moe_ft.files import read_json, real_path
 from moe_ft.loading import base_checkpoint, load_model, load_tokenizer, load_trained
 from moe_ft.overlay.config import CONFIG_FILE, OverlayConfig, is_overlay
+from moe_ft.overlay.model import OverlayModel
+from moe_ft.report.schema import Report
 from moe_ft.settings import DataSettings, EvalSettings, LoadSettings, require_positive
 from moe_ft.storage.checkpoint import Checkpoint
 from moe_ft.training.encoding import encoder_for, length_limit
@@ -61,7 +62,7 @@ def make_harness(
     )
 
 
-def evaluate_overlay(harness: Harness, model: Any, checkpoint: Checkpoint) -> dict[str, Any]:
+def evaluate_overlay(harness: Harness, model: OverlayModel, checkpoint: Checkpoint) -> Report:
     base = Runner.base_of(model)
     report = harness.run(base, Runner(model))
     if model.overlay.config.quantize:
@@ -134,10 +135,12 @@ def evaluate_saved(
         dense_base = not has_experts(checkpoint.model)
         report = harness.run(Runner(load_model(checkpoint, *options, experts_on_disk=dense_base)), Runner(tuned))
     if (run.path / REPORT_DATA).exists():
-        report |= {
-            key: value for key, value in read_json(run.path / REPORT_DATA).items() if key in ("training", "history")
-        }
-    folder.write({"model": load.model} | report)
+        saved: Report = read_json(run.path / REPORT_DATA)
+        if "training" in saved:
+            report["training"] = saved["training"]
+        if "history" in saved:
+            report["history"] = saved["history"]
+    folder.write({"model": load.model, **report})
 
 
 def inspect_saved(

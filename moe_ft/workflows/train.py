@@ -3,7 +3,7 @@
 import time
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from transformers import PreTrainedModel, TrainerCallback, set_seed
 from transformers.utils import CHAT_TEMPLATE_FILE
@@ -28,6 +28,7 @@ from moe_ft.overlay.model import OverlayModel
 from moe_ft.progress import begin_phase, phases, say
 from moe_ft.publish import hub
 from moe_ft.publish.export import export
+from moe_ft.report.schema import Report, Training
 from moe_ft.routing.editing import selection_biases
 from moe_ft.routing.usage import PROFILE_TOKENS, measure_usage
 from moe_ft.settings import RunSettings
@@ -52,7 +53,7 @@ from moe_ft.training.folder.names import (
 from moe_ft.training.folder.output import OutputFolder
 from moe_ft.training.folder.report import save_report
 from moe_ft.training.folder.resuming import Description
-from moe_ft.training.folder.run import RunFolder
+from moe_ft.training.folder.run import Decisions, RunFolder
 from moe_ft.training.memory_plan import memory_per_rank
 from moe_ft.training.overlay_trainer import OverlayTrainer, training_work
 from moe_ft.training.planning import Planner, compute_dtype
@@ -144,10 +145,10 @@ class Run:
             domains |= theirs
         return domains
 
-    def execute(self) -> dict[str, Any]:
+    def execute(self) -> Report:
         evaluating = f", and evaluating on {self.data.test.row_count} others" if self.data.test else ""
         say(f"Training with {self.objective} on {self.data.train.row_count} rows{evaluating}.")
-        with self.output.claimed(), phases(self._expected_work(), plain=self.args.disable_tqdm):
+        with self.output.claimed(), phases(self._expected_work(), plain=bool(self.args.disable_tqdm)):
             description = self._description()
             if self.output.source:
                 description.require_same(self.output.source)
@@ -167,7 +168,7 @@ class Run:
         }
         return Description(self.settings, self.args, identity)
 
-    def _reopen(self, result: dict[str, Any]) -> tuple[OverlayModel | None, dict[str, Any]]:
+    def _reopen(self, result: Report) -> tuple[OverlayModel | None, Report]:
         """A run whose training is over may still lack its report or its upload."""
         steps = result["training"]["steps"]
         say(f"This run ended at step {steps}, so it trains no further.")
@@ -176,7 +177,7 @@ class Run:
         self._save_summary(result["training"], overlay_changed=False)
         return model, result
 
-    def _train(self, description: Description) -> tuple[OverlayModel, dict[str, Any]]:
+    def _train(self, description: Description) -> tuple[OverlayModel, Report]:
         """Returns the parts of the report that only training can give."""
         started = time.perf_counter()
         checkpoint = self.output.checkpoint_to_resume(self.settings.sharded)
@@ -192,8 +193,11 @@ class Run:
         trainer.train_in(self.output, checkpoint)
         trainer.create_optimizer().state.clear()
         self.folder.save_overlay(model)
-        timing = {"seconds": time.perf_counter() - training_started, "preparation_seconds": training_started - started}
-        result = {"training": self._summary(trainer) | timing, "history": trainer.state.log_history}
+        seconds = time.perf_counter() - training_started
+        training = self._summary(trainer)
+        training["seconds"] = seconds
+        training["preparation_seconds"] = training_started - started
+        result: Report = {"training": training, "history": trainer.state.log_history}
         if monitor := _find(trainer, RoutingMonitorCallback):
             result["training_hit_rate"] = hit_rates(ranks.summed(monitor.total).cpu())
         self._save_summary(result["training"], overlay_changed=True)
@@ -201,7 +205,7 @@ class Run:
         return model, result
 
     @on_first_rank
-    def _save_summary(self, training: dict[str, Any], overlay_changed: bool) -> None:
+    def _save_summary(self, training: Training, overlay_changed: bool) -> None:
         if overlay_changed:  # the report describes the overlay from before this resume
             self.folder.files.remove(REPORT_PAGE)
             self.folder.files.remove(REPORT_DATA)
@@ -209,11 +213,12 @@ class Run:
         file = self.folder.path / REPORT_DATA
         write_json(file, (json_or_none(file) or {}) | {"training": training})
 
-    def _report(self, model: OverlayModel | None, result: dict[str, Any]) -> dict[str, Any]:
+    def _report(self, model: OverlayModel | None, result: Report) -> Report:
         if not (self.harness and model):
             return {"training": result["training"]}
         begin_phase("Report")
-        report = result | {"model": self.settings.model} | evaluate_overlay(self.harness, model, self._base())
+        evaluation = evaluate_overlay(self.harness, model, self._base())
+        report: Report = {**result, "model": self.settings.model, **evaluation}
         save_report(report, self.folder)
         return report
 
@@ -227,9 +232,9 @@ class Run:
         preferred = {"train": self.data.train.preferred(), "test": self.data.test and self.data.test.preferred()}
         own = {part: examples for part, examples in preferred.items() if examples}
         name = self.settings.domain_name or self.output.home.path.absolute().name
-        self.folder.keep_domains(
-            self.earlier | {f"{name} ({len(self.earlier) + 1})" if name in self.earlier else name: own}
-        )
+        if name in self.earlier:
+            name = f"{name} ({len(self.earlier) + 1})"
+        self.folder.keep_domains(self.earlier | {name: own})
 
     def _load_base(self) -> PreTrainedModel:
         settings, device = self.settings, self.args.device
@@ -269,8 +274,11 @@ class Run:
         plan = trainer.prepare(self._start(checkpoint), chooses_method=settings.method == "auto")
         if plan.warm_up is not None:
             self.folder.save_overlay(model, WARM_UP_FOLDER)
-        decided = {"method": plan.choice.method, "choice": plan.choice.reason} if plan.choice else {"method": method}
-        self.decisions = decided | ({} if plan.warm_up is None else {"warm_up": plan.warm_up})
+        self.decisions: Decisions = {"method": method}
+        if plan.choice:
+            self.decisions = {"method": plan.choice.method, "choice": plan.choice.reason}
+        if plan.warm_up is not None:
+            self.decisions["warm_up"] = plan.warm_up
         self.folder.note(**self.decisions)
         return trainer
 
@@ -294,7 +302,7 @@ class Run:
             say(f"Warming up again, since in {warmed} {damage}.")
         return Start(checkpoint, choice, notes["warm_up"], None if damage else warmed)
 
-    def _summary(self, trainer: OverlayTrainer) -> dict[str, Any]:
+    def _summary(self, trainer: OverlayTrainer) -> Training:
         state, budget = trainer.state, _find(trainer, ForgettingBudgetCallback)
         losses = [entry["loss"] for entry in state.log_history if "loss" in entry]
         return {

@@ -5,13 +5,13 @@ from functools import cached_property
 
 from moe_ft.data.chat.format import ChatFormat, TemplateRefusal
 from moe_ft.data.chat.style import SAMPLE_DOCUMENT, SAMPLE_TOOL, ReasoningPlace, Style
-from moe_ft.data.conversation import Call, Conversation, Json, Turn
+from moe_ft.data.conversation import Call, Conversation, Turn
 
 _SYSTEM, _USER, _ANSWER = Turn("system", "System"), Turn("user", "User"), Turn("assistant", "Answer")
 _CALLS = Call("first", {}, "call00001"), Call("second", {}, "call00002")
 _CALLING = Turn("assistant", calls=_CALLS[:1])
 # Variable, and its values for reasoning off and on.
-_REASONING_SWITCHES = (
+_REASONING_SWITCHES: tuple[tuple[str, bool | str, bool | str], ...] = (
     ("enable_thinking", False, True),
     ("thinking", False, True),
     ("reasoning_effort", "none", "high"),
@@ -42,12 +42,12 @@ class Abilities:
         return next((style for style in styles if self._keeps(Conversation((_USER, _CALLING)), style)), styles[0])
 
     @cached_property
-    def reasoning_switch(self) -> dict[str, Json]:
+    def reasoning_switch(self) -> dict[str, bool | str]:
         """The variable that turns reasoning on, for a template in which it is off by default."""
 
-        def prompt(**options: Json) -> str | None:
+        def prompt(**options: bool | str) -> str | None:
             try:
-                return self.chat.render([{"role": "user", "content": "User"}], prompt=True, **options)
+                return self.chat.render([{"role": "user", "content": "User"}], tools=None, prompt=True, **options)
             except TemplateRefusal:
                 return None
 

@@ -69,8 +69,8 @@ class ChatFormat:
 
     def _apply(self, messages: Sequence[Message], tools: Json, prompt: bool, options: Mapping[str, Json]) -> str:
         try:
-            return self.tokenizer.apply_chat_template(
-                messages,
+            text = self.tokenizer.apply_chat_template(
+                list(messages),
                 tools=tools,
                 add_generation_prompt=prompt,
                 tokenize=False,
@@ -80,6 +80,8 @@ class ChatFormat:
         except (TemplateError, TypeError, ValueError, LookupError, AttributeError) as error:
             reason = first_line(error).rstrip(".")
             raise TemplateRefusal(f"the model's chat template refuses this conversation ({reason})") from error
+        assert isinstance(text, str)
+        return text
 
     @cached_property
     def _needs_parts(self) -> bool:

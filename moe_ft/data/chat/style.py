@@ -7,7 +7,7 @@ from typing import Literal
 
 from moe_ft.data.chat.exchanges import SPLICED_REASONING, Script, prompts_of
 from moe_ft.data.chat.format import ChatFormat, Message
-from moe_ft.data.conversation import Call, Conversation, Json, Turn
+from moe_ft.data.conversation import Call, Conversation, Turn
 
 # `field` is the template's own `reasoning_content`, `inline` is tags in the content, and `spliced` is tags that are
 # put around the rendered answer because the template would strip them.
@@ -67,7 +67,7 @@ class Style:
             message["name"] = turn.name
         return message
 
-    def _call(self, call: Call) -> Json:
+    def _call(self, call: Call) -> dict[str, object]:
         arguments = json.dumps(call.arguments, ensure_ascii=False) if self.arguments_as_text else call.arguments
         return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
 
@@ -115,7 +115,8 @@ def _marked(turn: Turn, index: int) -> Turn:
         Call(f"moeft{index}n{number}x", {_KEY_MARK: f"moeft{index}v{number}x"}, call.id)
         for number, call in enumerate(turn.calls)
     ]
-    content, reasoning = f"moeft{index}cx" * bool(turn.content.strip()), f"moeft{index}rx" * bool(turn.reasoning)
+    content = f"moeft{index}cx" if turn.content.strip() else ""
+    reasoning = f"moeft{index}rx" if turn.reasoning else ""
     return replace(turn, content=content, reasoning=reasoning, calls=tuple(calls))
 
 

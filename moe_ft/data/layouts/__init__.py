@@ -182,7 +182,10 @@ def _repeats(value: Json, conversation: Conversation) -> bool:
     requests = [turn.content.strip() for turn in conversation.turns if turn.role == "user"]
     if copy is None or not requests:
         return False
-    is_a_turn = any(copy in text if len(copy) > 20 else copy in text.strip().split("\n\n") for text in texts)
+    if len(copy) > 20:
+        is_a_turn = any(copy in text for text in texts)
+    else:  # a short text may be part of a turn by chance, so it must be a whole paragraph
+        is_a_turn = any(copy in text.strip().split("\n\n") for text in texts)
     return is_a_turn or requests[0] in copy
 
 

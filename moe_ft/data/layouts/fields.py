@@ -81,7 +81,8 @@ class Fields:
 
     def take(self, *names: str) -> Json:
         """The value of the field that `find` gives, or None."""
-        value = self._left.pop(name) if (name := self.find(*names)) is not None else None
+        name = self.find(*names)
+        value = None if name is None else self._left.pop(name)
         return None if is_missing(value) else value
 
     def take_text(self, *names: str) -> str:
@@ -121,7 +122,7 @@ def text_of(value: Json) -> str:
     return text
 
 
-def _plain_value(value: object) -> Json:
+def _plain_value(value: object) -> object:
     if isinstance(value, bytes):
         raise UserError("only text is supported, not binary data such as images or audio.")
     return value.tolist() if hasattr(value, "tolist") else str(value)
@@ -129,8 +130,12 @@ def _plain_value(value: object) -> Json:
 
 def decoded(value: Json, what: str) -> Json:
     """Tables and some data sets keep nested values as JSON text. A blank gives None."""
+    if is_blank(value):
+        return None
+    if not isinstance(value, str):
+        return value
     try:
-        return None if is_blank(value) else json.loads(value) if isinstance(value, str) else value
+        return json.loads(value)
     except json.JSONDecodeError as error:
         if value.lstrip().startswith(("[", "{")):  # pandas writes a nested value to a CSV as Python does
             with suppress(ValueError, SyntaxError, TypeError):
@@ -139,7 +144,9 @@ def decoded(value: Json, what: str) -> Json:
 
 
 def listed(value: Json) -> list[Json]:
-    return [] if value is None else value if isinstance(value, list) else [value]
+    if value is None:
+        return []
+    return value if isinstance(value, list) else [value]
 
 
 def without_nulls(value: Json, keep: tuple[str, ...] = ()) -> Json:

@@ -27,10 +27,11 @@ _CHOICE_COLUMN = re.compile(r"(?:(?:option|choice)_?|op)?([a-j])|(?:option|choic
 
 def read_pair(row: Fields) -> Conversation | Preference | Rated | None:
     """None if the row has no such columns."""
-    usual = [pair for pair in _USUAL_PAIRS if pair[0] in row and pair[1] in row]
+    usual = [(request, answer) for request, answer in _USUAL_PAIRS if request in row and answer in row]
     if usual:
         # In a file of mixed layouts, every row has every column.
-        request, answer = next((pair for pair in usual if not is_blank(row.peek(pair[0]))), usual[0])
+        filled = [(request, answer) for request, answer in usual if not is_blank(row.peek(request))]
+        request, answer = (filled or usual)[0]
         if answer == "label_text":
             row.take("label")  # its number
         return read_named_pair(row, request, answer)
@@ -44,10 +45,8 @@ def read_pair(row: Fields) -> Conversation | Preference | Rated | None:
 def read_named_pair(row: Fields, request: str, answer: str) -> Conversation | Preference | Rated:
     value, is_pair = row.take(answer), not are_turns(spelled_turns(row.peek(request)))
     choices = _choices(row)
-    if answer == "answers":  # SQuAD's: any of them is right
-        value = decoded(value, "`answers`") if isinstance(value, str) and value.startswith(("[", "{")) else value
-        accepted = value["text"] if isinstance(value, dict) and "text" in value else value
-        value = next(iter(accepted), None) if isinstance(accepted, list) else accepted
+    if answer == "answers":
+        value = _first_accepted(value)
     if choices and text_of(value).isdecimal() and not any(text_of(value) in choice for choice in choices):
         raise UserError(
             f"`{answer}` is the number {value}, and the choices may count from 0 or from 1. Give the choice's letter "
@@ -56,6 +55,15 @@ def read_named_pair(row: Fields, request: str, answer: str) -> Conversation | Pr
     lines = [": ".join(filter(None, choice)) for choice in choices]
     turns = _request_turns(row, request, lines, text_of(value))
     return complete(turns + answer_turns(value, row.padded) if turns else [], row, is_pair)
+
+
+def _first_accepted(answers: Json) -> Json:
+    """Of SQuAD's `answers`, any of which is right."""
+    if isinstance(answers, str) and answers.startswith(("[", "{")):
+        answers = decoded(answers, "`answers`")
+    if isinstance(answers, dict) and "text" in answers:
+        answers = answers["text"]
+    return next(iter(answers), None) if isinstance(answers, list) else answers
 
 
 def _request_turns(row: Fields, name: str, choices: list[str], answer: str) -> list[Turn]:
@@ -68,10 +76,13 @@ def _request_turns(row: Fields, name: str, choices: list[str], answer: str) -> l
     if isinstance(passage, str) and main.strip() and main in passage and answer not in passage.partition(main)[2]:
         main = row.take_text("text")  # it holds the request and more, but is no copy of the whole row
 
+    def repeats_request(text: str) -> bool:
+        return bool(main.strip()) and (main.strip() in text or text.strip() in main)
+
     def others(*names: str) -> list[str]:
         """A column that holds the request again, as in a formatted copy of the row, adds nothing."""
         texts = (paragraphs_of(row.take(other)) for other in names if other in row)
-        return [text for text in texts if not main.strip() or main.strip() not in text and text.strip() not in main]
+        return [text for text in texts if not repeats_request(text)]
 
     before, after = others("instruction", "prompt", "text"), others("question", "query", "problem")
     after += [paragraphs_of(row.take(other)) for other in ("input", "inputs")]

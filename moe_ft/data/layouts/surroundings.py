@@ -97,7 +97,10 @@ def _history(row: Fields) -> list[Turn]:
         return read_turns(rounds, row.padded)
     if not all(isinstance(pair, list) and len(pair) == 2 for pair in rounds):
         raise UserError("`history` must be a list of turns, or of [request, answer] pairs.")
-    return [turn for pair in rounds for turn in (Turn("user", text_of(pair[0])), Turn("assistant", text_of(pair[1])))]
+    turns = []
+    for request, answer in rounds:
+        turns += [Turn("user", text_of(request)), Turn("assistant", text_of(answer))]
+    return turns
 
 
 def _document(value: Json) -> Json:
@@ -151,7 +154,9 @@ def _preferred_and_not(turns: list[Turn], row: Fields) -> list[list[Turn]]:
 
     if is_blank(rejected):  # an ordinary row, in a file that also holds pairs
         return [turns if is_blank(chosen) else ended(chosen)]
-    return [as_context(prompt) + turns[len(prompt) :] if is_blank(chosen) else ended(chosen), ended(rejected)]
+    if is_blank(chosen):  # the row's own answer is the preferred one
+        return [as_context(prompt) + turns[len(prompt) :], ended(rejected)]
+    return [ended(chosen), ended(rejected)]
 
 
 def _transcript(text: str) -> list[Turn]:

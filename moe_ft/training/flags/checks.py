@@ -2,6 +2,8 @@
 
 from importlib.util import find_spec
 
+from transformers import IntervalStrategy
+
 from moe_ft import ranks
 from moe_ft.anatomy.layers import choose_layers
 from moe_ft.errors import UserError
@@ -49,7 +51,8 @@ def check_arguments(args: MoETrainingArguments) -> None:
 def check_data(args: MoETrainingArguments, row_count: int, has_eval_data: bool) -> None:
     """For when the data has been read. `row_count` is of the rows that train."""
     if args.evaluates_in_training and not has_eval_data:
-        flag = "--eval_on_start" if args.eval_strategy == "no" else f"--eval_strategy {args.eval_strategy.value}"
+        strategy = IntervalStrategy(args.eval_strategy).value
+        flag = "--eval_on_start" if strategy == "no" else f"--eval_strategy {strategy}"
         raise UserError(
             f"{flag} needs evaluation data. Pass --eval_data (in Python, eval_dataset), or leave --report on, which "
             "holds rows out."

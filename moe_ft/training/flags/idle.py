@@ -2,9 +2,12 @@
 
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import MISSING, dataclass, fields
-from typing import Any
+from typing import TYPE_CHECKING
 
 from moe_ft.errors import UserError
+
+if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
 
 _EMPTY: tuple[object, ...] = (None, "", [], {})
 
@@ -18,7 +21,7 @@ class Idle:
     because: str
 
 
-def changed_values(*groups: Any) -> dict[str, Any]:
+def changed_values(*groups: "DataclassInstance") -> dict[str, object]:
     """The fields of these dataclasses that differ from their defaults. Presence says nothing: run.yaml has them all."""
     changed = {}
     for group in groups:

@@ -104,7 +104,7 @@ def _control_rules(args: MoETrainingArguments) -> list[Idle]:
 
 
 def _schedule_rules(args: MoETrainingArguments) -> list[Idle]:
-    schedule = args.lr_scheduler_type.value
+    schedule = args.schedule_name
     logs_set_eval_steps = args.eval_strategy == "steps" and args.eval_steps == args.logging_steps
     return [
         Idle("warmup_steps", schedule in _SCHEDULES_WITHOUT_WARMUP, f"with --lr_scheduler_type {schedule}"),
@@ -128,7 +128,7 @@ def _schedule_rules(args: MoETrainingArguments) -> list[Idle]:
         ),
         Idle(
             "project trackio_space_id trackio_bucket_id trackio_static_space_id",
-            "trackio" not in args.report_to,
+            "trackio" not in (args.report_to or ()),
             "without --report_to trackio",
         ),
         Idle(

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import copy
-from typing import Any
+from typing import cast
 
 import torch
 from torch.utils.checkpoint import checkpoint
@@ -33,7 +33,7 @@ def _blaming(flags: str) -> Iterator[None]:
         raise UserError(f"Cannot use {flags}: {first_line(error)}") from error
 
 
-def _optimizer_recipe(args: MoETrainingArguments, **changes: object) -> tuple[type, dict[str, Any]]:
+def _optimizer_recipe(args: MoETrainingArguments, **changes: object) -> tuple[type, dict[str, object]]:
     trial = copy(args)
     trial.learning_rate = args.learning_rate or _STAND_IN_RATE
     for name, value in changes.items():
@@ -42,7 +42,7 @@ def _optimizer_recipe(args: MoETrainingArguments, **changes: object) -> tuple[ty
 
 
 def try_optimizer_and_schedule(args: MoETrainingArguments) -> None:
-    name = args.optim.value
+    name = args.optimizer_name
     for prefixes, reason in _UNSUPPORTED_OPTIMIZERS.items():
         if name.startswith(prefixes):
             raise UserError(f"moe_ft does not support --optim {name}: {reason}.")
@@ -52,16 +52,17 @@ def try_optimizer_and_schedule(args: MoETrainingArguments) -> None:
         weight.grad = torch.ones_like(weight)
         optimizer = kind([weight], **options)
         optimizer.step()
-    schedule = f"--lr_scheduler_type {args.lr_scheduler_type.value}"
+    schedule = f"--lr_scheduler_type {args.schedule_name}"
     with _blaming(f"{schedule} with --lr_scheduler_kwargs {args.lr_scheduler_kwargs or {}}"), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        get_scheduler(args.lr_scheduler_type, optimizer, 0, _STAND_IN_STEPS, args.lr_scheduler_kwargs)
+        schedule_options = cast(dict | None, args.lr_scheduler_kwargs)  # JSON text has been parsed by now
+        get_scheduler(args.lr_scheduler_type, optimizer, 0, _STAND_IN_STEPS, schedule_options)
 
 
 def optimizer_rules(args: MoETrainingArguments) -> list[Idle]:
     """transformers drops the options that an optimiser does not take, so see which ones reach it."""
     options = _optimizer_recipe(args)[1]
-    with_optimizer = f"with --optim {args.optim.value}"
+    with_optimizer = f"with --optim {args.optimizer_name}"
 
     def is_unread(**changes: object) -> bool:
         return _optimizer_recipe(args, **changes)[1] == options
@@ -81,7 +82,7 @@ def optimizer_rules(args: MoETrainingArguments) -> list[Idle]:
 
 
 def try_trackers(args: MoETrainingArguments) -> None:
-    for name in args.report_to:
+    for name in args.report_to or ():
         with _blaming(f"--report_to {name}"):
             for tracker in get_reporting_integration_callbacks([name]):
                 tracker()
@@ -98,7 +99,7 @@ def check_checkpointing_options(args: MoETrainingArguments) -> None:
     parameters = inspect.signature(checkpoint).parameters.values()
     known = {item.name for item in parameters if item.kind is item.KEYWORD_ONLY}
     known |= {"every_n_layers", "offload", "preserve_rng_state"}
-    options = args.activation_checkpointing_kwargs or {}
+    options = args.checkpointing_options
     flag = "--activation_checkpointing_kwargs (or --gradient_checkpointing_kwargs)"
     if unknown := sorted(options.keys() - known):
         raise UserError(f"{flag} takes {', '.join(sorted(known))}; not {unknown[0]}.")

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from moe_ft.errors import UserError
 from moe_ft.first_rank import on_first_rank
 from moe_ft.report.page import write_report
+from moe_ft.report.schema import Report
 from moe_ft.training.folder.inputs import require_inputs_survive
 from moe_ft.training.folder.lock import locked, require_unlocked
 from moe_ft.training.folder.names import REPORT_DATA, REPORT_PAGE
@@ -14,7 +14,7 @@ from moe_ft.training.folder.run import RunFolder
 
 
 @on_first_rank
-def save_report(report: dict[str, Any], folder: RunFolder) -> None:
+def save_report(report: Report, folder: RunFolder) -> None:
     folder.claim(REPORT_DATA, REPORT_PAGE)
     write_report(report, folder.path)
 
@@ -30,7 +30,7 @@ class ReportFolder:
         require_unlocked(self.path)
         self._require_room()
 
-    def write(self, report: dict[str, Any]) -> None:
+    def write(self, report: Report) -> None:
         with locked(self.path):
             self._require_room()  # again, since measuring takes a while
             save_report(report, RunFolder(self.path))

@@ -1,18 +1,20 @@
 """What a resumed run must share with the one that it goes on from, and whether that one has anything left to train."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import asdict
-from typing import Any
+from typing import cast
 
 from moe_ft.errors import UserError
 from moe_ft.files import json_or_none, real_path
 from moe_ft.first_rank import on_first_rank
 from moe_ft.overlay.config import OverlayConfig
+from moe_ft.report.schema import Report
 from moe_ft.settings import DataSettings, EvalSettings, RunSettings
 from moe_ft.training.arguments import MoETrainingArguments
 from moe_ft.training.folder.damage import overlay_damage
 from moe_ft.training.folder.names import REPORT_DATA
-from moe_ft.training.folder.run import RunFolder
+from moe_ft.training.folder.run import RunFolder, SavedSettings
 
 _UNSAVED = ("resume_from_checkpoint", "overwrite", "hub_token", "local_rank")
 # These change what is written or shown, not what is learned. Data is compared by content instead of by path.
@@ -30,9 +32,9 @@ _RESULT_KEYS = ("training", "history", "training_hit_rate")
 class Description:
     """A run's settings, with the `identity` of what they do not show: its data and its number of processes."""
 
-    def __init__(self, settings: RunSettings, args: MoETrainingArguments, identity: dict[str, Any]) -> None:
+    def __init__(self, settings: RunSettings, args: MoETrainingArguments, identity: Mapping[str, object]) -> None:
         values = {key: value for key, value in (asdict(settings) | args.to_dict()).items() if key not in _UNSAVED}
-        self.values: dict[str, Any] = json.loads(json.dumps(values, default=str))
+        self.values: SavedSettings = json.loads(json.dumps(values, default=str))
         self.identity = identity
         # A relative path means something else from another directory.
         self.places = {key: _places(self.values[key]) for key in ("model", "earlier_runs")}
@@ -41,18 +43,18 @@ class Description:
         folder.save_settings(self.values)
         folder.note(identity=self.identity, places=self.places, result=None)
 
-    def mark_finished(self, folder: RunFolder, result: dict[str, Any], stopped_early: bool) -> None:
+    def mark_finished(self, folder: RunFolder, result: Report, stopped_early: bool) -> None:
         folder.note(result=result, stopped_early=stopped_early, length=_length(self.values))
 
     @on_first_rank
-    def finished_result(self, folder: RunFolder) -> dict[str, Any] | None:
+    def finished_result(self, folder: RunFolder) -> Report | None:
         """What training contributed to the report, if the overlay is saved and these settings ask for no more."""
         notes = folder.notes()
         if "result" in notes:
             result, length = notes["result"], notes.get("length")
         else:  # release 0.1 wrote report.json when training ended
             report = json_or_none(folder.path / REPORT_DATA) or {}
-            result = {key: report[key] for key in _RESULT_KEYS if key in report}
+            result = cast(Report, {key: report[key] for key in _RESULT_KEYS if key in report})
             length = _length(self.values | folder.settings())
         if not result or overlay_damage(folder.path):
             return None
@@ -74,7 +76,7 @@ class Description:
             advice = " Delete that folder to resume the run that it was to overwrite." if is_replacement else ""
             raise UserError(f"Cannot resume {folder.path}: {'; '.join(differences)}.{advice}")
 
-    def _matters(self, key: str, saved: dict[str, Any], folder: RunFolder, changed: list[str]) -> bool:
+    def _matters(self, key: str, saved: SavedSettings, folder: RunFolder, changed: list[str]) -> bool:
         if key in _LENGTHS:
             now, before = _length(self.values), _length(self.values | saved)
             return key in now and key in before and now[key] < before[key]
@@ -87,7 +89,7 @@ class Description:
         return key in _NEVER_FREE or not key.startswith(_FREE_PREFIXES)
 
 
-def _length(values: dict[str, Any]) -> dict[str, float]:
+def _length(values: SavedSettings) -> dict[str, float]:
     """The one setting that decides how long the run is."""
     key = "max_steps" if values["max_steps"] > 0 else "num_train_epochs"
     return {key: values[key]}

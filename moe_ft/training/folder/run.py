@@ -1,7 +1,8 @@
 """The files of a run: its settings, its notes, its checkpoints and its private samples."""
 
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict, Unpack
 
 import yaml
 from transformers.utils import CHAT_TEMPLATE_FILE
@@ -14,10 +15,30 @@ from moe_ft.first_rank import on_first_rank
 from moe_ft.overlay.config import CONFIG_FILE
 from moe_ft.overlay.model import OverlayModel
 from moe_ft.ownership import OwnFiles
+from moe_ft.report.schema import Report, WarmUpFigures
 from moe_ft.training.folder.names import DOMAINS_FILE, NOTES_FILE, SETTINGS_FILE, checkpoint_step, overlay_files
 from moe_ft.training.folder.unrecorded import unrecorded_files
 
 _DOMAIN_SAMPLE_TOKENS = 16_384
+SavedSettings = dict[str, Any]  # the content of run.yaml: each flag's value
+
+
+class Decisions(TypedDict, total=False):
+    """What preparation settled, and a resumed run takes over."""
+
+    method: str
+    choice: str  # why `auto` chose the method
+    warm_up: WarmUpFigures
+
+
+class RunNotes(Decisions, total=False):
+    """The content of private/notes.json."""
+
+    identity: Mapping[str, object]
+    places: dict[str, list[str]]  # the real paths behind some settings
+    result: Report | None  # what training gave, once it has ended
+    stopped_early: bool
+    length: dict[str, float]
 
 
 class RunFolder:
@@ -40,7 +61,7 @@ class RunFolder:
     def holds_a_run(self) -> bool:
         return bool(self.files.names() & {SETTINGS_FILE, CONFIG_FILE} or self.checkpoints())
 
-    def settings(self) -> dict[str, Any]:
+    def settings(self) -> SavedSettings:
         file = self.path / SETTINGS_FILE
         try:
             settings = yaml.safe_load(file.read_text(encoding="utf-8")) if file.exists() else {}
@@ -48,7 +69,7 @@ class RunFolder:
             raise UserError(f"Cannot read {file}: {first_line(error)}") from error
         return settings if isinstance(settings, dict) else {}
 
-    def saved_settings(self) -> dict[str, Any]:
+    def saved_settings(self) -> SavedSettings:
         """Those of the run that a resume goes on with, which may be one that is replacing this one."""
         folders = self.replacement, self.saved_replacement, self.arriving, self.path
         return next(filter(None, (RunFolder(folder).settings() for folder in folders)), {})
@@ -59,7 +80,7 @@ class RunFolder:
         self.files.claim(names)
 
     @on_first_rank
-    def save_settings(self, values: dict[str, Any]) -> None:
+    def save_settings(self, values: SavedSettings) -> None:
         self.claim(SETTINGS_FILE)
         write_text(self.path / SETTINGS_FILE, yaml.safe_dump(values, sort_keys=False, allow_unicode=True))
 
@@ -72,16 +93,16 @@ class RunFolder:
         self.claim(*overlay_files(subfolder))
         model.overlay.save(self.path / subfolder)
 
-    def notes(self) -> dict[str, Any]:
+    def notes(self) -> RunNotes:
         file = self.path / NOTES_FILE
         return read_json(file) if file.exists() else {}
 
     @on_first_rank
-    def note(self, **values: Any) -> None:
+    def note(self, **values: Unpack[RunNotes]) -> None:
         self._write_private(NOTES_FILE, self.notes() | values, indent=1)
 
     @on_first_rank
-    def _write_private(self, name: str, value: dict[str, Any], indent: int | None) -> None:
+    def _write_private(self, name: str, value: Mapping[str, object], indent: int | None) -> None:
         self.claim(name)
         (self.path / name).parent.mkdir(mode=0o700, exist_ok=True)
         write_json(self.path / name, value, indent)
