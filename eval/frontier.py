@@ -1,139 +1,166 @@
 """Gain on a new domain against forgetting, for moe_ft and its peers, measured on exported checkpoints.
 
 `--data` is a folder with NAME/train.jsonl and NAME/test.jsonl for each task and original domain. Each finished run is
-kept in `--output_dir`, so the benchmark can stop and go on.
+kept in `--output_dir` under its flags and the code that made it, so the benchmark can stop and go on.
 """
 
 import argparse
 import gc
-import shutil
+import hashlib
 import tempfile
-from functools import cache
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import numpy as np
 import torch
 from transformers import AutoModelForCausalLM
 
 from eval.common import GRANITE, markdown
+from eval.measures import ORIGINAL, Measures
 from moe_ft import load_model
 from moe_ft.cli.main import main as moe_ft
-from moe_ft.data.encoder import Encoder
-from moe_ft.data.suite import built_in_suite
 from moe_ft.engine import hardware
 from moe_ft.engine.runner import Runner
-from moe_ft.evaluation.comparison import compare
-from moe_ft.evaluation.forgetting import learning_figures
+from moe_ft.evaluation.skills import paired_score
 from moe_ft.example import Example, take_tokens
 from moe_ft.files import read_json, write_json
-from moe_ft.loading import load_tokenizer
+from moe_ft.overlay.model import identity_of
 from moe_ft.report.plots import frontier_plot
 from moe_ft.report.tables import mean
-from moe_ft.retention.teacher import Teacher
+from moe_ft.retention.job import MIN_REPLAY_TOKENS
+from moe_ft.retention.sampling import KINDS, broad_sample
+from moe_ft.retention.writer import Writer
 
-# Rows in a step, which make about equally many new tokens, and the rate at which plain LoRA learns the task best.
-TASKS = {"banking77": (16, 2e-3), "intent_zh": (8, 2e-3), "esperanto": (20, 1e-3)}
-ORIGINAL = ("wikitext2", "gsm8k", "humaneval")
-PEERS = ("LoRA", "LoRA + real replay")
+
+class Run(NamedTuple):
+    flags: str = ""
+    peer_rate: float | None = None  # makes it plain LoRA, which TRL can train
+    mixed_in: str = ""  # real or own
+    without: str = ""  # a kind of replay
+
+
+TASKS = {"banking77": 16, "intent_zh": 8, "esperanto": 20}  # rows in a step, which make about equally many tokens
+HEADLINE, SEEDS = "banking77", (0, 1, 2)
+WHOLE = "-whole"  # after a task's name: one epoch of all of its rows
+_LORA = "--method lora --replay none"
 _FULL = "--method full --replay none --optim adafactor --learning_rate 1e-4"
 _LAST = "--method last --replay none --learning_rate 3e-4"
+_PEERS = {
+    **{f"LoRA {rate:g}": Run(_LORA, rate) for rate in (1e-4, 3e-4, 1e-3, 2e-3)},
+    **{f"LoRA {rate:g} + own samples": Run(_LORA, rate, "own") for rate in (3e-4, 1e-3, 2e-3)},
+}
+_ABLATIONS = {
+    "without shield": Run("--shield false"),
+    "without anchor": Run("--anchor_weight 0"),
+    **{f"without {kind}": Run(without=kind) for kind in KINDS},
+}
 RUNS = {
-    **dict.fromkeys(PEERS, "--method lora --replay none"),
-    "ESFT": "--method experts --replay none --learning_rate 3e-4",
-    "moe_ft auto": "",
-    "moe_ft plugin": "--method plugin",
-    "last": _LAST,
-    "last + routers": f"{_LAST} --router train",
-    "full": _FULL,
-    "full + routers": f"{_FULL} --router train",
-    **{f"warm-up: {steps}": f"--method plugin --warm_up {steps}" for steps in ("none", "rows", "rows+imitate")},
+    "moe_ft auto": Run(),
+    **_PEERS,
+    **_ABLATIONS,
+    "LoRA 0.002 + real replay": Run(_LORA, 2e-3, "real"),
+    "ESFT": Run("--method experts --replay none --learning_rate 3e-4"),
+    "moe_ft plugin": Run("--method plugin"),
+    "last": Run(_LAST),
+    "last + routers": Run(f"{_LAST} --router train"),
+    "full": Run(_FULL),
+    **{f"warm-up {steps}": Run(f"--method plugin --warm_up {steps}") for steps in ("none", "rows", "rows+imitate")},
 }
 DEFAULT_RUNS = [
-    *(f"{task}:{run}" for task in TASKS for run in list(RUNS)[:4]),
-    *(f"banking77:{run}" for run in RUNS if run.startswith(("last", "full"))),
-    *(f"esperanto:{run}" for run in RUNS if "--method plugin" in RUNS[run]),
+    *(f"{task}:{run}" for task in TASKS for run in ("moe_ft auto", *_PEERS)),
+    *(f"{HEADLINE}:{run}:{seed}" for seed in SEEDS[1:] for run in ("moe_ft auto", *_PEERS)),
+    *(f"{HEADLINE}:{run}" for run in _ABLATIONS),
+    *(f"{HEADLINE}{WHOLE}:{run}" for run in ("moe_ft auto", "LoRA 0.0003", "LoRA 0.001 + own samples")),
 ]
-_REAL_REPLAY_SHARE = 0.2
-_PASSAGE_TOKENS = 160
+_MIXED_SHARE = 0.2
+_MEASURING_OPTIONS = ("model", "test_steps", "eval_tokens", "skill_requests", "problems", "answer_tokens")
+_NO_BEARING = {"cli", "report", "reshape"}
+
+
+def code_digest() -> str:
+    root = Path(__file__).parent.parent
+    package = [file for file in (root / "moe_ft").rglob("*") if file.suffix in (".py", ".yaml")]
+    files = [file for file in package if not _NO_BEARING & set(file.relative_to(root).parts)]
+    files += [root / "eval" / name for name in ("frontier.py", "measures.py", "peer.py")]
+    return hashlib.sha256(b"".join(file.read_bytes() for file in sorted(files))).hexdigest()
 
 
 class Benchmark:
     def __init__(self, options: argparse.Namespace) -> None:
-        self.options, self.encoder = options, Encoder(load_tokenizer(options.model))
-        self.teachers = cache(self._teachers)
+        self.options, self.measures, self.code = options, Measures(options), code_digest()
 
-    def rows(self, name: str, split: str) -> Any:
-        return self.encoder.load(self.options.data / name / f"{split}.jsonl").shuffled()
-
-    def passages(self, name: str, split: str) -> list[Example]:
-        """Plain text is cut short, so that a small sample covers many rows."""
-        return [row if row.has_prompt else Example.of(row.ids[:_PASSAGE_TOKENS]) for row in self.rows(name, split)]
-
-    def _teachers(self) -> dict[str, Teacher]:
-        domains = {name: self.passages(name, "test") for name in ORIGINAL}
-        domains["chat"] = list(built_in_suite(self.encoder)["chat"].shuffled())
-        base, tokens = Runner(load_model(self.options.model)), self.options.eval_tokens
-        return {
-            name: Teacher.record(base, take_tokens(rows, tokens, labelled_only=True)) for name, rows in domains.items()
-        }
-
-    def learning(self, runner: Runner, task: str) -> dict[str, Any]:
-        rows = self.rows(task, "test")[: self.options.test_steps * TASKS[task][0]]
-        figures = learning_figures(compare(runner, runner, rows))
-        return {"loss": figures["nll_after"], "exact_match": figures["exact_match_after"], "rows": len(rows)}
-
-    def cached(self, name: str, compute: Any) -> dict[str, Any]:
-        options = self.options
-        settings = Path(options.model).name, options.steps, options.test_steps, options.eval_tokens, options.peer_engine
-        protocol = "-".join(map(str, settings))
-        path = options.output_dir / protocol / f"{name.replace(':', '')}.json"
+    def cached(self, name: str, settings: object, compute: Callable[[], Any]) -> Any:
+        key = repr((self.code, settings, [getattr(self.options, option) for option in _MEASURING_OPTIONS]))
+        path = self.options.output_dir / "cache" / f"{name} {hashlib.sha256(key.encode()).hexdigest()[:12]}.json"
         if not path.exists():
             write_json(path, compute())
             gc.collect()
         return read_json(path)
 
-    def result(self, task: str, run: str) -> dict[str, Any]:
-        before = self.cached(f"{task} base", lambda: self.learning(Runner(load_model(self.options.model)), task))
-        after = self.cached(f"{task} {run}", lambda: self._measure(task, run))
-        by_loss = after["exact_match"] is None
-        gain = before["loss"] - after["loss"] if by_loss else after["exact_match"] - before["exact_match"]
-        return after | {"gain": gain, "gain_name": "fall in loss" if by_loss else "rise in exact match"}
+    def _base(self) -> Runner:
+        return Runner(load_model(self.options.model))
 
-    def _measure(self, task: str, run: str) -> dict[str, Any]:
-        teachers = self.teachers()
+    def _on_task(self, runner: Runner, task: str) -> dict[str, Any]:
+        name = task.removesuffix(WHOLE)
+        return self.measures.on_task(runner, name, self.options.test_steps * TASKS[name])
+
+    def result(self, task: str, run: str, seed: int) -> dict[str, Any]:
+        before = self.cached(f"{task.removesuffix(WHOLE)} base", (), lambda: self._on_task(self._base(), task))
+        solved = self.cached("gsm8k base", (), lambda: self.measures.gsm8k(self._base()))
+        settings = RUNS[run], self.options.steps, self.options.peer_engine
+        after = self.cached(f"{task} {run} {seed}", settings, lambda: self._measure(task, RUNS[run], seed))
+        by_loss = after["exact_match"] is None
+        pairs = {name: list(zip(old, after["skills"][name], strict=True)) for name, old in before["skills"].items()}
+        return after | {
+            "gain": before["loss"] - after["loss"] if by_loss else after["exact_match"] - before["exact_match"],
+            "gain_name": "fall in loss" if by_loss else "rise in exact match",
+            "skills": {name: paired_score(own) for name, own in pairs.items()},
+            "all_skills": paired_score([pair for own in pairs.values() for pair in own]),
+            "gsm8k": paired_score(list(zip(solved, after["gsm8k"], strict=True))),
+        }
+
+    def _measure(self, task: str, run: Run, seed: int) -> dict[str, Any]:
         with tempfile.TemporaryDirectory(dir=self.options.output_dir) as folder:
-            training = self._train(task, run, Path(folder))
+            training = self._train(task, run, seed, Path(folder))
             gc.collect()
             tuned = Runner(load_model(Path(folder, "export")))
-            kl = {name: teacher.mean_divergence(tuned) for name, teacher in teachers.items()}
-            return self.learning(tuned, task) | {"kl": kl, "training": training}
+            figures = self._on_task(tuned, task) | self.measures.divergences(tuned)
+            return figures | {"gsm8k": self.measures.gsm8k(tuned), "training": training}
 
-    def _train(self, task: str, run: str, folder: Path) -> dict[str, Any]:
-        options, (batch, rate) = self.options, TASKS[task]
-        rows = list(self.rows(task, "train")[: batch * options.steps])
-        steps = options.steps
-        if run == PEERS[1]:
-            tokens = int(_REAL_REPLAY_SHARE * sum(map(len, rows)) / 2)
-            rows += [row for name in ORIGINAL[:2] for row in take_tokens(self.passages(name, "train"), tokens)]
-            steps = -(-len(rows) // batch)
+    def _mixed_in(self, kind: str, tokens: int) -> list[Example]:
+        if kind == "real":
+            sources = [self.measures.passages(name, "train") for name in ORIGINAL[:2]]
+            return [row for rows in sources for row in take_tokens(rows, tokens // 2)]
+        base = self._base()
+        writer = Writer(base, self.measures.encoder, identity_of(base.model))
+        return list(broad_sample(writer, max(tokens, MIN_REPLAY_TOKENS)).samples)
+
+    def _train(self, task: str, run: Run, seed: int, folder: Path) -> dict[str, Any]:
+        options, name = self.options, task.removesuffix(WHOLE)
+        rows = list(self.measures.rows(name, "train", seed)[: TASKS[name] * options.steps if task == name else None])
+        if run.mixed_in:
+            rows += self._mixed_in(run.mixed_in, int(_MIXED_SHARE * sum(map(len, rows))))
         settings: dict[str, Any] = {
             "output_dir": str(folder / "run"),
-            "max_steps": steps,
-            "per_device_train_batch_size": batch,
+            "max_steps": -(-len(rows) // TASKS[name]),
+            "per_device_train_batch_size": TASKS[name],
             "save_strategy": "no",
+            "seed": seed,
         }
-        settings |= {"learning_rate": rate} if run in PEERS else {}
-        if run in PEERS and options.peer_engine == "trl":
+        settings |= {"learning_rate": run.peer_rate} if run.peer_rate else {}
+        if run.peer_rate and options.peer_engine == "trl":
             return self._train_with_trl(rows, settings, folder / "export")
         write_json(folder / "rows.json", [row.to_row() for row in rows])
-        flags = [f"--{key}={value}" for key, value in settings.items()] + RUNS[run].split()
-        if moe_ft(["train", f"--model={options.model}", f"--data={folder / 'rows.json'}", "--report=false", *flags]):
-            raise SystemExit(2)
+        flags = [f"--{key}={value}" for key, value in settings.items()] + run.flags.split()
+        with patch.dict(KINDS, {run.without: (0, 1)} if run.without else {}):
+            if moe_ft(
+                ["train", f"--model={options.model}", f"--data={folder / 'rows.json'}", "--report=false", *flags]
+            ):
+                raise SystemExit(2)
         gc.collect()
         moe_ft(["export", str(folder / "run"), f"--to={folder / 'export'}"])
-        if options.keep:
-            shutil.copytree(folder / "run", options.output_dir / "runs" / f"{task} {run}", dirs_exist_ok=True)
         return read_json(folder / "run/report.json")["training"]
 
     def _train_with_trl(self, rows: list[Example], settings: dict[str, Any], to: Path) -> dict[str, Any]:
@@ -142,33 +169,44 @@ class Benchmark:
         model = AutoModelForCausalLM.from_pretrained(
             self.options.model, dtype=hardware.default_dtype(hardware.default_device())
         )
-        trainer = peer_trainer(model, self.encoder.tokenizer, rows, **settings)
+        trainer = peer_trainer(model, self.measures.encoder.tokenizer, rows, **settings)
         seconds = trainer.train().metrics["train_runtime"]
         trainer.model.to(torch.float32).merge_and_unload().to(torch.bfloat16).save_pretrained(to)
         return {"seconds": seconds, "tokens": sum(map(len, rows)), "method": "lora"}
 
 
-def summarise(results: dict[tuple[str, str], dict[str, Any]], folder: Path) -> None:
-    domains = [*ORIGINAL, "chat"]
-    table = [["Task", "Run", "Gain", "Test loss", "Forgetting", *domains]]
+def _change(score: dict[str, Any]) -> str:
+    return f"{score['before']:.0%} to {score['after']:.0%} ± {score['error']:.0%}"
+
+
+def _row(result: dict[str, Any]) -> list[str]:
+    exact = result["exact_match"]
+    error = f" ± {np.sqrt(exact * (1 - exact) / result['rows']):.3f}" if exact else ""
+    worse = [name for name, score in result["skills"].items() if score["before"] - score["after"] > score["error"]]
+    return [
+        f"{result['gain']:.3f}{error}",
+        _change(result["all_skills"]),
+        ", ".join(worse) or "none",
+        _change(result["gsm8k"]),
+        f"{mean(list(result['kl'].values())):.4f}",
+        f"{max(result['first_token_kl'].values()):.3f}",
+    ]
+
+
+def summarise(results: dict[tuple[str, str, int], dict[str, Any]], folder: Path) -> None:
+    """The plot shows the mean over seeds."""
+    header = ["Task", "Run", "Seed", "Gain", "Requests", "Skills down", "gsm8k", "Mean KL", "Worst first-token KL"]
+    table = markdown([header, *([*key, *_row(result)] for key, result in sorted(results.items()))])
     panels: dict[str, Any] = {}
-    for (task, run), result in results.items():
-        forgetting = mean(list(result["kl"].values()))
-        error = (
-            np.sqrt(result["exact_match"] * (1 - result["exact_match"]) / result["rows"])
-            if result["exact_match"]
-            else None
-        )
-        gain = f"{result['gain']:.3f}" + (f" ± {error:.3f}" if error else "")
-        table.append(
-            [task, run, gain, f"{result['loss']:.3f}", *(f"{kl:.4f}" for kl in (forgetting, *result["kl"].values()))]
-        )
-        if not run.startswith("warm-up"):
-            panels.setdefault(task, (result["gain_name"], {}))[1][run] = forgetting, result["gain"]
-    (folder / "frontier.md").write_text(markdown(table), encoding="utf-8")
+    for (task, run, _), result in results.items():
+        if run not in _ABLATIONS and not run.startswith("warm-up"):
+            seeds = [other for key, other in results.items() if key[:2] == (task, run)]
+            point = mean([kl for one in seeds for kl in one["kl"].values()]), mean([one["gain"] for one in seeds])
+            panels.setdefault(task, (result["gain_name"], {}))[1][run] = point
+    (folder / "frontier.md").write_text(table, encoding="utf-8")
     if panels:
         (folder / "frontier.png").write_bytes(frontier_plot(panels))
-    print(markdown(table))
+    print(table)
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -176,19 +214,24 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--output_dir", type=Path, default=Path("results"))
     parser.add_argument("--model", default=GRANITE)
-    parser.add_argument("--runs", nargs="+", default=DEFAULT_RUNS, metavar="TASK:RUN", help=f"Runs: {', '.join(RUNS)}.")
+    parser.add_argument(
+        "--runs", nargs="+", default=DEFAULT_RUNS, metavar="TASK:RUN[:SEED]", help=f"Runs: {', '.join(RUNS)}."
+    )
     parser.add_argument("--steps", type=int, default=50, help="50 steps are about 50,000 tokens of the chat tasks.")
     parser.add_argument("--test_steps", type=int, default=16, help="The test set's size, in steps' worth of rows.")
     parser.add_argument("--eval_tokens", type=int, default=3000, help="Of each original domain.")
     parser.add_argument(
         "--peer_engine", choices=("trl", "moe_ft"), default="trl", help="moe_ft trains the same LoRA sooner."
     )
-    parser.add_argument("--keep", action="store_true", help="Keep the run folders.")
+    parser.add_argument("--skill_requests", type=int, default=24, help="Checkable requests for each skill.")
+    parser.add_argument("--problems", type=int, default=200, help="Of gsm8k.")
+    parser.add_argument("--answer_tokens", type=int, default=320, help="For each of those.")
     options = parser.parse_args(arguments)
     hardware.prepare_process()
     options.output_dir.mkdir(parents=True, exist_ok=True)
-    benchmark, pairs = Benchmark(options), [entry.split(":", 1) for entry in options.runs]
-    summarise({(task, run): benchmark.result(task, run) for task, run in pairs}, options.output_dir)
+    benchmark, entries = Benchmark(options), [[*entry.split(":"), "0"][:3] for entry in options.runs]
+    keys = [(task, run, int(seed)) for task, run, seed in entries]
+    summarise({key: benchmark.result(*key) for key in keys}, options.output_dir)
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ def main(arguments: list[str] | None = None) -> None:
     for task in options.tasks:
         run = options.output_dir / task
         command = ["train", f"--model={model}", f"--data={options.data / task / 'train.jsonl'}", f"--output_dir={run}"]
-        command += ["--max_steps=50", f"--per_device_train_batch_size={TASKS[task][0]}", "--eval_rows=100"]
+        command += ["--max_steps=50", f"--per_device_train_batch_size={TASKS[task]}", "--eval_rows=100"]
         if not (run / "report.html").exists() and moe_ft([*command, "--resume_from_checkpoint=true", *flags]):
             raise SystemExit(2)
         model, reports[task] = run, read_json(run / "report.json")

@@ -19,6 +19,7 @@ from moe_ft.methods import presets
 from moe_ft.overlay.config import OverlayConfig
 from moe_ft.overlay.fold import merged_model
 from moe_ft.overlay.model import OverlayModel
+from moe_ft.overlay.tensors import Overlay
 from moe_ft.progress import phases
 from moe_ft.publish import hub
 from moe_ft.report.schema import WarmUpFigures
@@ -49,17 +50,21 @@ class MoEAdapter:
     def trainable_parameters(self) -> int:
         return sum(tensor.numel() for tensor in self.model.parameters() if tensor.requires_grad)
 
+    def _overlay_to_edit(self) -> Overlay:
+        self.model.unmerge_adapter()  # or new pieces would start from folded weights
+        return self.model.overlay
+
     def _rebuilt(self) -> "MoEAdapter":
         self.model.rebuild()
         return self
 
     def freeze_routers(self, layers: LayerSpec = None) -> "MoEAdapter":
         """The default. A router that has already trained keeps what it learned."""
-        presets.set_routers(self.model.overlay, layers, train=False)
+        presets.set_routers(self._overlay_to_edit(), layers, train=False)
         return self._rebuilt()
 
     def unfreeze_routers(self, layers: LayerSpec = None) -> "MoEAdapter":
-        presets.set_routers(self.model.overlay, layers, train=True)
+        presets.set_routers(self._overlay_to_edit(), layers, train=True)
         return self._rebuilt()
 
     def add_lora(
@@ -71,12 +76,12 @@ class MoEAdapter:
         layers: LayerSpec = None,
     ) -> "MoEAdapter":
         """`experts` limits the routed experts that are adapted, for example to `busiest_experts(data)`."""
-        presets.add_lora(self.model.overlay, rank, alpha or 2 * rank, targets, experts, layers)
+        presets.add_lora(self._overlay_to_edit(), rank, alpha or 2 * rank, targets, experts, layers)
         return self._rebuilt()
 
     def add_experts(self, count: int = 2, layers: LayerSpec = None) -> "MoEAdapter":
         """Add dormant experts to every layer; those in `layers` will train. `warm_up` connects them."""
-        presets.add_experts(self.model.overlay, count, layers)
+        presets.add_experts(self._overlay_to_edit(), count, layers)
         return self._rebuilt()
 
     def busiest_experts(
@@ -100,21 +105,21 @@ class MoEAdapter:
             experts = self.busiest_experts(data, tokenizer, top_p, score)
         elif data is not None or experts is None:
             raise UserError("select_experts takes either data to profile or a list of experts.")
-        presets.select_experts(self.model.overlay, experts, layers)
+        presets.select_experts(self._overlay_to_edit(), experts, layers)
         return self._rebuilt()
 
     def train_layers(self, layers: LayerSpec = "last:2") -> "MoEAdapter":
         """Train all of some layers, apart from their routers."""
-        presets.train_layers(self.model.overlay, layers)
+        presets.train_layers(self._overlay_to_edit(), layers)
         return self._rebuilt()
 
     def train_everything(self) -> "MoEAdapter":
         """Full fine-tuning, apart from the routers."""
-        presets.train_layers(self.model.overlay, None, whole_model=True)
+        presets.train_layers(self._overlay_to_edit(), None, whole_model=True)
         return self._rebuilt()
 
     def train_shared_experts(self, layers: LayerSpec = None) -> "MoEAdapter":
-        presets.train_shared_experts(self.model.overlay, layers)
+        presets.train_shared_experts(self._overlay_to_edit(), layers)
         return self._rebuilt()
 
     def _encoder(self, tokenizer: PreTrainedTokenizerBase | None) -> Encoder:
@@ -172,7 +177,8 @@ class MoEAdapter:
 
     def merge(self) -> PreTrainedModel:
         """A stock transformers model with the overlay folded in. This adapter stays usable."""
-        return merged_model(self.model.overlay)
+        with self.model.unmerged():
+            return merged_model(self.model.overlay)
 
     def push_to_hub(
         self,

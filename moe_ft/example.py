@@ -51,6 +51,12 @@ class Example:
         return self.label_count < len(self) - 1
 
     @property
+    def answer_offsets(self) -> np.ndarray:
+        """For each labelled token, how far it is into its unbroken run of them."""
+        places = np.flatnonzero(self.labelled)
+        return places - np.maximum.accumulate(np.where(self.labelled[places - 1], 0, places))
+
+    @property
     def last_answer(self) -> slice:
         """The last unbroken run of labelled tokens."""
         end = int(np.flatnonzero(self.labelled)[-1]) + 1

@@ -91,6 +91,9 @@ class EvalSettings:
     eval_tokens: int = option(8192, "Most labelled tokens to measure in each original domain.")
     eval_rows: int = option(1000, "Most new-domain examples to measure.")
     sample_answers: int = option(4, "Answers to generate before and after, from the new domain and from chat.")
+    skill_requests: int | None = option(
+        None, "Checkable requests to ask before and after, for each skill; by default this grows with the run."
+    )
     metrics: list[str] = option([], "`evaluate` metrics (names or paths) over answers generated for the new domain.")
     tasks: list[str] = option([], "lm-evaluation-harness tasks (names or YAML files) to run before and after.")
     task_limit: int | None = option(None, "Most documents of each task.")
@@ -98,6 +101,7 @@ class EvalSettings:
     def __post_init__(self) -> None:
         require_positive(self, "eval_tokens", "eval_rows", "task_limit")
         require_not_negative(self, "sample_answers")
+        require_range(self, ["skill_requests"], lambda count: 0 <= count <= 200, "from 0 to 200")
 
     def original_sources(self) -> dict[str, str]:
         sources: dict[str, str] = {}
@@ -192,6 +196,8 @@ class RetentionSettings:
 @dataclass
 class TrainerOptions(RetentionSettings, DataSettings):
     beta: float = option(0.1, "For dpo and kto: how closely the model is held to its reference.")
+    keep_best_step: bool = option(True, "End on the step with the lowest held-out loss, if the last is clearly worse.")
+    early_stopping_patience: int | None = option(None, "Stop after this many checks without a lower held-out loss.")
     overwrite: bool = option(False, "Replace an earlier run in --output_dir.")
     save_minutes: float = option(14.0, "Also save a checkpoint when this many minutes have passed since the last.")
     forgetting_steps: int | None = option(None, "Measure and log forgetting every this many steps.")

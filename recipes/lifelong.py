@@ -16,7 +16,8 @@ from moe_ft.data.suite import built_in_suite
 from moe_ft.engine.runner import Runner
 from moe_ft.overlay.model import identity_of
 from moe_ft.retention.job import MIN_REPLAY_TOKENS
-from moe_ft.retention.sampling import sample_replay
+from moe_ft.retention.sampling import broad_sample
+from moe_ft.retention.writer import Writer
 from moe_ft.training.folder.run import RunFolder
 
 
@@ -31,7 +32,8 @@ def main(model: str, first: str, second: str, out: str, *flags: str) -> None:
     run("export", f"{out}/first", "--to", f"{out}/grown")
 
     # The merge must keep both the first domain and ordinary text, for which the base's own samples stand.
-    general = Examples.store(sample_replay(Runner(base), Encoder(tokenizer), MIN_REPLAY_TOKENS, identity_of(base)))
+    writer = Writer(Runner(base), Encoder(tokenizer), identity_of(base))
+    general = Examples.store(broad_sample(writer, MIN_REPLAY_TOKENS).samples)
     learned = RunFolder(f"{out}/first").domains()["first"]["train"]
     reshape.merge(f"{out}/grown", f"{out}/merged", find_layers(base)[0].num_experts, data=(learned, general))
 

@@ -20,7 +20,7 @@ from tests.tiny import chat_rows, save_tiny, tiny_tokenizer, write_rows
 _QUICK_ALWAYS = "--dtype float32 --disable_tqdm true"
 _QUICK_REPLAY = "--replay_tokens 700"
 _QUICK_WARM_UP = "--warm_up_tokens 300"
-_QUICK_REPORT = "--eval_tokens 100 --sample_answers 1"
+_QUICK_REPORT = "--eval_tokens 100 --sample_answers 1 --skill_requests 0"
 QUICK = " ".join([_QUICK_ALWAYS, _QUICK_REPLAY, _QUICK_WARM_UP, _QUICK_REPORT])  # for a run that uses all of them
 
 

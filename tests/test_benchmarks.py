@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from eval import frontier, sequence, speed, waits
+from eval.measures import final_number
 from eval.studies.__main__ import STUDIES
 from eval.studies.__main__ import main as study
 from eval.studies.cost import early_logits
@@ -18,7 +19,7 @@ def test_the_speed_benchmark_compares_like_with_like(tmp_path):
         options = Namespace(steps=4, chat_batch=8, learning_rate=rate)
         return speed.work(options, "tiny:chat", contender, str(tmp_path))
 
-    ours, theirs, untrained = result("lora", 0.1), result("trl-default", 0.1), result("lora", 1e-12)
+    ours, theirs, untrained = result("lora", 0.01), result("trl-default", 0.01), result("lora", 1e-12)
     assert ours["trainable"] == theirs["trainable"]
     assert abs(ours["loss"] - theirs["loss"]) < 0.01 * abs(ours["loss"] - untrained["loss"])
 
@@ -33,13 +34,27 @@ def test_the_frontier_runs_and_goes_on_from_its_cache(base, tmp_path, monkeypatc
         (tmp_path / name).mkdir()
         for split in ("train", "test"):
             write_rows(tmp_path / name / f"{split}.jsonl", chat_rows(seed=seed))
-    flags = f"--data {tmp_path} --output_dir {tmp_path} --model {base} --steps 2 --eval_tokens 50 --runs".split()
-    flags += ["banking77:LoRA + real replay", "banking77:ESFT"]
+    flags = f"--data {tmp_path} --output_dir {tmp_path} --model {base} --steps 2 --eval_tokens 50".split()
+    flags += ["--skill_requests=1", "--problems=4", "--answer_tokens=4", "--runs"]
+    flags += ["banking77:LoRA 0.001 + own samples", "banking77-whole:without near:1"]
+    (
+        monkeypatch.setattr("moe_ft.retention.job.MIN_REPLAY_TOKENS", 700),
+        monkeypatch.setattr(frontier, "MIN_REPLAY_TOKENS", 700),
+    )
     frontier.main(flags)
     table = (tmp_path / "frontier.md").read_text()
     monkeypatch.delattr(frontier.Benchmark, "_measure")
     frontier.main(flags)
     assert len(table.splitlines()) == 4 and table == (tmp_path / "frontier.md").read_text()
+    with pytest.raises(AttributeError):  # other flags are measured anew
+        frontier.main(["--peer_engine=moe_ft", *flags])
+    monkeypatch.setattr(frontier, "code_digest", lambda: "other code")
+    with pytest.raises(AttributeError):
+        frontier.main(flags)
+
+
+def test_gsm8k_goes_by_the_last_number():
+    assert final_number("9 * 2 = $<<9*2=18>>18.\n#### 1,800") == final_number("So 3 boxes cost $1800.00.") == 1800
 
 
 def test_the_sequence_reports_each_task(base, tmp_path, capsys):

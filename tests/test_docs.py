@@ -56,7 +56,7 @@ def folder(base, tmp_path, monkeypatch):
 def shortened(command):
     if command[0] == "train":
         return [*command, *words(*quick_flags(command), "--max_steps 2")]
-    quick = {"eval": "--eval_tokens 50 --sample_answers 1", "demo": "--layers 1 --max_steps 2 --replay_tokens 500"}
+    quick = {"eval": "--eval_tokens 50 --skill_requests 1", "demo": "--layers 1 --max_steps 2 --replay_tokens 500"}
     return [*command, *quick.get(command[0], "").split()]
 
 

@@ -2,6 +2,7 @@
 
 from moe_ft.callbacks.anchor import AnchorCallback
 from moe_ft.callbacks.balance import BalanceCallback
+from moe_ft.callbacks.best_step import BestStepCallback
 from moe_ft.callbacks.budget import ForgettingBudgetCallback
 from moe_ft.callbacks.capacity import CapacityCallback
 from moe_ft.callbacks.dead_experts import DeadExpertCallback
@@ -18,6 +19,7 @@ from moe_ft.callbacks.traffic import ExpertTrafficCallback
 __all__ = [
     "AnchorCallback",
     "BalanceCallback",
+    "BestStepCallback",
     "CapacityCallback",
     "DeadExpertCallback",
     "ExpertThresholdCallback",

@@ -1,10 +1,8 @@
 """Holds a model to its base's predictions on replay."""
 
-from collections.abc import Sequence
-from functools import lru_cache
-
 import numpy as np
 import torch
+from torch import Tensor
 from transformers import TrainerControl, TrainerState, TrainingArguments
 
 from moe_ft import ranks
@@ -13,6 +11,7 @@ from moe_ft.callbacks.own_replay import base_runner, own_replay
 from moe_ft.data.sources import Source
 from moe_ft.engine.runner import Runner
 from moe_ft.retention.job import Job
+from moe_ft.retention.schedule import Schedule
 from moe_ft.retention.teacher import Teacher
 from moe_ft.settings import RetentionSettings
 
@@ -27,18 +26,13 @@ def teacher_for(callback: MoECallback, source: Teacher | Source, title: str) -> 
     return Teacher.record(base_runner(callback), callback.load(source), title)
 
 
-@lru_cache(maxsize=4)
-def _order(count: int, seed: int, lap: int) -> np.ndarray:
-    return np.random.default_rng([seed, lap]).permutation(count)
-
-
 class AnchorCallback(MoECallback):
     """Adds `weight` times KL(base || model) on about `tokens_per_step` replay tokens to each step's gradient.
 
     By default the base writes the replay, and the amount follows the run, as in MoETrainer.
     """
 
-    kept = ("weight", "cursor")
+    kept = ("weight", "drift")
     tallies = ("totals",)
     retains = True
 
@@ -52,8 +46,7 @@ class AnchorCallback(MoECallback):
 
     @classmethod
     def for_job(cls, job: Job, teacher: Teacher, weight: float) -> "AnchorCallback":
-        is_chat = job.examples.shuffled()[0].has_prompt
-        return cls(teacher.favouring(is_chat), weight, max(job.anchor_tokens / job.steps, 1))
+        return cls(teacher, weight, max(job.anchor_tokens / job.steps, 1))
 
     def start(self) -> None:
         usual = self
@@ -65,30 +58,41 @@ class AnchorCallback(MoECallback):
         self.tokens_per_step = self._asked_tokens or usual._asked_tokens or _TOKENS_PER_STEP
         self.student = Runner(self.model)
         self.period = max(round(_MIN_PASS_TOKENS / self.tokens_per_step), 1)
-        self.cursor = 0
+        self.schedule = Schedule(self.teacher.examples)
+        self.drift: dict[str, float] = {}
+        self.unread: tuple[list[int], Tensor] | None = None
         self.totals = torch.zeros(2, device=self.device)
 
-    def _next_examples(self) -> Sequence[int]:
-        count, chosen, tokens = len(self.teacher.examples), list[int](), 0
-        while tokens < self.tokens_per_step * self.period and len(chosen) < count:
-            chosen.append(int(_order(count, self.args.seed, self.cursor // count)[self.cursor % count]))
-            tokens += self.teacher.examples[chosen[-1]].label_count
-            self.cursor += 1
-        return chosen
+    def _note_drift(self) -> None:
+        """A step after it was measured, so that reading it does not stall the device."""
+        if self.unread:
+            (chosen, sums), self.unread = self.unread, None
+            counts = [self.teacher.examples[place].label_count for place in chosen]
+            readings = ranks.summed(sums).cpu() / torch.tensor(counts)
+            self.schedule.note(self.drift, dict(zip(chosen, readings.tolist(), strict=True)))
+
+    def store_state(self) -> None:
+        self._note_drift()
+        super().store_state()
 
     def on_step_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         if state.global_step % self.period:
             return
-        chosen = self._next_examples()
+        self._note_drift()
+        rng = np.random.default_rng([args.seed, state.global_step])
+        chosen = self.schedule.draw(self.drift, self.tokens_per_step * self.period, rng)
         labels = sum(self.teacher.examples[place].label_count for place in chosen)
-        mine = ranks.my_share(chosen)
+        mine, sums = ranks.my_share(chosen), torch.zeros(len(chosen), device=self.device)
         with self.student.evaluating():
             for batch in self.student.batches([self.teacher.examples[place] for place in mine]):
-                divergence = self.teacher.divergence(self.student, mine, batch)
+                divergence, terms = self.teacher.divergence(self.student, mine, batch, stress_starts=True)
                 # Gradients are averaged over ranks, and skipped steps are made up for.
                 self.scaled(divergence * (self.weight * self.period * ranks.world_size() / labels)).backward()
-                self.totals[0] += divergence.detach()
+                for member, own in zip(batch.members, terms.split(batch.label_counts), strict=True):
+                    sums[chosen.index(mine[member])] = own.sum()
                 self.totals[1] += sum(batch.label_counts)
+        self.totals[0] += sums.sum()
+        self.unread = chosen, sums
 
     def figures(self) -> dict[str, float]:
         divergence, tokens = ranks.summed(self.totals).tolist()

@@ -127,6 +127,7 @@ def _arrange(handler: compat.CallbackHandler) -> None:
     flow, *others = [callback for callback in handler.callbacks if not isinstance(callback, _Reporter | _Keeper)]
     ours = [callback for callback in others if isinstance(callback, MoECallback)]
     if isinstance(handler.model, OverlayModel):
+        handler.model.unmerge_adapter()  # merged, it would have no gradient
         compat.give_vllm_folded_weights()
         if not any(callback.retains for callback in ours):
             warnings.warn(_UNPROTECTED, stacklevel=2)

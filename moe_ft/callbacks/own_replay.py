@@ -21,7 +21,7 @@ def base_runner(callback: MoECallback) -> Runner:
     if callback.state.global_step and not hasattr(unwrapped(callback.model), "disable_adapter"):
         raise UserError(
             f"{type(callback).__name__} cannot recover the base model from a resumed full fine-tune. "
-            "Use moe_ft.protect(trainer), which reads the model before the checkpoint loads."
+            "Train MoEAdapter(model).train_everything(), which keeps the base."
         )
     return Runner.base_of(callback.model)
 

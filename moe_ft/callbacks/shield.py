@@ -43,7 +43,7 @@ class ShieldCallback(MoECallback):
             self._aim({pair.name: pair for pair in pairs if pair.name in dampers}, dampers, sample)
 
     def _aim(self, pairs: Mapping[str, LoraPair], dampers: Mapping[str, Damper], sample: Sequence[Example]) -> None:
-        with capture_lora_inputs(list(pairs.values()), sum(map(len, sample)), common_weight=0) as inputs:
+        with capture_lora_inputs(list(pairs.values()), sample) as inputs:
             Runner.base_of(self.model).run(sample, "Aiming LoRA")
         for names, new in inputs.items():
             readers = [pairs[name] for name in names]

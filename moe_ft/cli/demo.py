@@ -24,6 +24,7 @@ _FLAGS = {
     "eval_rows": 24,
     "eval_tokens": 300,
     "sample_answers": 3,
+    "skill_requests": 0,
 }
 
 

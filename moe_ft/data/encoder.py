@@ -13,7 +13,7 @@ from transformers import PreTrainedTokenizerBase
 from moe_ft.data.chat.format import ChatFormat, any_of
 from moe_ft.data.chat.renderer import Renderer
 from moe_ft.data.chat.transcript import Transcript
-from moe_ft.data.conversation import Conversation, Json, Notes, Preference, Rated, Text
+from moe_ft.data.conversation import Conversation, Json, Notes, Preference, Rated, Text, Turn
 from moe_ft.data.examples import Examples, NothingUsable
 from moe_ft.data.judged import Judged, judged_conversations
 from moe_ft.data.layouts import Columns, Record, recognise, sft_conversation
@@ -79,6 +79,12 @@ class Encoder:
         except NothingUsable:
             reasons = "".join(f" {count} {what}." for what, count in notes.items())
             raise NothingUsable(f"{name} has no usable rows.{reasons}") from None
+
+    def prompt_text(self, conversation: Conversation) -> str:
+        """What the model is given to answer `conversation`, as `tokens.encode` takes it."""
+        context = (replace(turn, learn=False) for turn in conversation.turns)
+        answered = replace(conversation, turns=(*context, Turn("assistant", "Answer")))
+        return self._renderer.exchanges(answered, Counter())[0].added
 
     def require_named_columns(self) -> None:
         """Call this once the data that the column flags are for has been loaded."""

@@ -164,6 +164,17 @@ class Examples(Sequence[Example]):
         held = self.select_rows(np.sort(np.random.default_rng(seed).permutation(distinct)[:count]))
         return self.without(held), held
 
+    def hold_out_prompts(self, count: int, seed: int = 0) -> tuple["Examples", "Examples"]:
+        """For rated answers: the rest, and about `count` rows of both kinds, whose prompts the rest does not have."""
+        keys = [hashlib.blake2b(e.ids[: e.last_answer.start].tobytes(), digest_size=8).digest() for e in self]
+        prompts = np.unique(np.frombuffer(b"".join(keys), np.uint64), return_inverse=True)[1]
+        rows = np.random.default_rng(seed).permutation(len(self))
+        one_of_each = rows[np.unique(self.desirable[rows], return_index=True)[1]]
+        order = list(dict.fromkeys(prompts[np.concatenate([one_of_each, rows])].tolist()))
+        enough = int(np.searchsorted(np.bincount(prompts)[order].cumsum(), max(count, 2))) + 1
+        is_held = np.isin(prompts, order[: min(enough, len(order) - 1)])
+        return self.select(np.flatnonzero(~is_held)), self.select(np.flatnonzero(is_held))
+
 
 def _new_folder() -> Path:
     folder = Path(tempfile.mkdtemp(prefix="moe_ft-"))

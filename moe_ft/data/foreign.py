@@ -5,7 +5,7 @@ from itertools import islice
 from typing import TypeGuard, cast
 
 import numpy as np
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, IterableDataset
 
 from moe_ft.data.conversation import Json
 from moe_ft.data.encoder import Encoder
@@ -33,6 +33,22 @@ def sample_examples(
         return Examples.store(example for example in examples if example.label_count), not are_prompts
     except NothingUsable:
         raise UserError("Retention found no labelled tokens in the trainer's train_dataset.") from None
+
+
+def rereadable(stream: IterableDataset) -> IterableDataset:
+    """A stream whose first rows are still there after a sample was read from it, even if it runs only once."""
+    rows = list(islice(stream, _MOST_ROWS))
+    again = list(islice(stream, 1))
+    return stream if repr(again) == repr(rows[:1]) else _WithFirstRows([*rows, *again], stream)
+
+
+class _WithFirstRows(IterableDataset):
+    def __init__(self, first: list[object], rest: IterableDataset) -> None:
+        self.first, self.rest = first, rest
+
+    def __iter__(self) -> Iterator[object]:
+        yield from self.first
+        yield from self.rest
 
 
 def _some_rows(dataset: Iterable[object] | Dataset | None) -> Iterable[object]:

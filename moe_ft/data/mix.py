@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TypedDict
 
 import numpy as np
 
@@ -13,20 +12,11 @@ from moe_ft.data.objective import Objective
 from moe_ft.data.sources import Source, open_source
 from moe_ft.errors import UserError
 from moe_ft.progress import say
+from moe_ft.report.schema import SourceFigures
 
 HELD_OUT_SHARE, MAX_HELD_OUT = 0.1, 200
 MAX_REPEATS = 1000
 _OVERLAP = "rows left out of the evaluation, since they are also trained on"
-
-
-class SourceFigures(TypedDict):
-    """As in report/schema.py, which this layer may not import. mypy holds the two together."""
-
-    rows: int
-    examples: int
-    tokens: int
-    evaluation_rows: int
-    notes: dict[str, int]
 
 
 @dataclass
@@ -76,7 +66,7 @@ def load_data(
     if was_read:
         encoder.require_named_columns()
     if evaluation is None and most_held_out:
-        _hold_out(parts, most_held_out)
+        _hold_out(parts, most_held_out, objective)
     if weights:
         _repeat(parts, weights)
     train = _joined({number: part.train for number, part in enumerate(parts)})
@@ -135,15 +125,16 @@ def _load_source(encoder: Encoder, source: Source, with_test: bool, objective: O
     return part
 
 
-def _hold_out(parts: list[SourceData], most: int) -> None:
+def _hold_out(parts: list[SourceData], most: int, objective: Objective) -> None:
     each = max(min(most, MAX_HELD_OUT) // len(parts), 1)
     for part in parts:
         if part.test is None and part.train.distinct_rows > 1:
             before = part.train.row_count
             usual = max(round(HELD_OUT_SHARE * before), 1)
             count = min(usual, each, part.train.distinct_rows - 1)
-            part.train, part.test = part.train.hold_out(count)
-            if duplicates := before - count - part.train.row_count:
+            split = part.train.hold_out_prompts if objective == "kto" else part.train.hold_out
+            part.train, part.test = split(count)
+            if duplicates := before - part.test.row_count - part.train.row_count:
                 part.notes["duplicates of held-out rows, which are left out with them"] += duplicates
     if not any(part.test for part in parts):
         raise UserError("There are too few distinct rows to hold any out. Pass --eval_data, or --report false.")

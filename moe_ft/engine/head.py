@@ -36,11 +36,22 @@ class Head:
         """Summed over tokens."""
         return self._summed(hidden, lambda logits, rows: F.cross_entropy(logits, targets[rows], reduction="sum"))
 
-    def divergence(self, hidden: Tensor, teacher: "Head", teacher_hidden: Tensor) -> Tensor:
-        """KL(teacher || this), summed over tokens."""
+    def divergence(
+        self,
+        hidden: Tensor,
+        teacher: "Head",
+        teacher_hidden: Tensor,
+        weights: Tensor | None = None,
+        terms: Tensor | None = None,
+    ) -> Tensor:
+        """KL(teacher || this), summed over tokens with their `weights`. `terms` is filled with each token's part."""
 
         def loss(logits: Tensor, rows: slice) -> Tensor:
-            return kl_per_token(teacher.log_probs(teacher_hidden[rows]), logits.log_softmax(-1)).sum()
+            kl = kl_per_token(teacher.log_probs(teacher_hidden[rows]), logits.log_softmax(-1))
+            kl = kl if weights is None else kl * weights[rows]
+            if terms is not None:
+                terms[rows] = kl.detach()
+            return kl.sum()
 
         return self._summed(hidden, loss)
 

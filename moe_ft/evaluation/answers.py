@@ -2,23 +2,17 @@
 
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import cast
 
 import numpy as np
-import torch
-from torch import Tensor
-from transformers import GenerationConfig
 
-from moe_ft import ranks
 from moe_ft.data.encoder import Encoder
+from moe_ft.engine.generation import Request, generate
 from moe_ft.engine.runner import Runner
 from moe_ft.example import Example, repeats_itself
-from moe_ft.progress import DECODING_WORK, count_work, track
 from moe_ft.report.schema import Habits
 
-_ROWS = 16
 _PLAIN_PROMPT_TOKENS = 32
 _TOOL_CALL = re.compile(r"(?:<\|?tool_call\|?>|\[TOOL_CALLS\]|to=functions\.[^{]*<\|message\|>)\s*")
 
@@ -54,37 +48,20 @@ def tool_call_is_valid(text: str) -> bool | None:
     return True if calls else None
 
 
-def generate_answers(runner: Runner, encoder: Encoder, prompts: Sequence[list[int]], limit: int) -> list[Answer]:
-    """Greedy answers of up to `limit` tokens. Ranks of a sharded model must all generate the same rows."""
-    sharded = ranks.is_sharded(runner.model)
-    mine = list(prompts) if sharded else ranks.my_share(prompts)
+def generate_answers(
+    runner: Runner, encoder: Encoder, prompts: Sequence[Sequence[int]], limits: int | Sequence[int]
+) -> list[Answer]:
+    """Greedy answers of up to `limits` tokens, which is one number or one for each."""
     stops = encoder.chat.stop_tokens(runner.model.generation_config)
-    pad = min(stops, default=0)
-    settings = GenerationConfig(
-        max_new_tokens=limit,
-        do_sample=False,
-        repetition_penalty=1.0,
-        eos_token_id=sorted(stops) or None,
-        pad_token_id=pad,
-        use_cache=True,
-    )
-    generate = cast(Callable[..., Tensor], runner.model.generate)  # every causal LM has it, but not their base class
-    longest = max(map(len, mine), default=1)
-    at_once = min(max(runner.token_budget // longest, 1), _ROWS)
+    each = np.broadcast_to(limits, len(prompts))
+    requests = [Request(np.asarray(prompt), int(limit), stops) for prompt, limit in zip(prompts, each, strict=True)]
     answers = []
-    for start in track(range(0, len(mine), at_once), "Generating answers", "batches"):
-        rows = mine[start : start + at_once]
-        width = max(map(len, rows))
-        ids = torch.tensor([[pad] * (width - len(row)) + row for row in rows], device=runner.device)
-        mask = torch.tensor([[0] * (width - len(row)) + [1] * len(row) for row in rows], device=runner.device)
-        with runner.inference():
-            generated = generate(input_ids=ids, attention_mask=mask, generation_config=settings)
-        count_work(ids.numel() + generated[:, width:].numel() * DECODING_WORK)
-        for tokens in generated[:, width:].tolist():
-            end = next((place for place, token in enumerate(tokens) if token in stops), None)
-            text = decode(encoder, tokens[:end])
-            answers.append(Answer(text, end is not None, repeats_itself(tokens[:end]), tool_call_is_valid(text)))
-    return answers if sharded else ranks.join_shares(answers)
+    for tokens in generate(runner, requests, len(encoder.tokenizer), "Generating answers"):
+        stopped = tokens[-1] in stops
+        words = tokens[:-1] if stopped else tokens
+        text = decode(encoder, words)
+        answers.append(Answer(text, stopped, repeats_itself(words), tool_call_is_valid(text)))
+    return answers
 
 
 def decode(encoder: Encoder, tokens: list[int] | np.ndarray, plain: bool = False) -> str:

@@ -81,6 +81,13 @@ class Comparison:
         """Summed over each example's labelled tokens."""
         return np.array([values[:, TOKEN_FIGURES.index(figure)].sum(dtype=np.float64) for values in self.tokens])
 
+    def at_answer_starts(self, figure: str) -> tuple[np.ndarray, np.ndarray]:
+        """For each example, the sum over its answers' first tokens, and how many answers it has."""
+        starts = [(example.answer_offsets == 0) & example.has_prompt for example in self.examples]
+        column = TOKEN_FIGURES.index(figure)
+        sums = [values[own, column].sum() for values, own in zip(self.tokens, starts, strict=True)]
+        return np.array(sums, np.float64), np.array([own.sum() for own in starts])
+
     def part(self, places: Sequence[int]) -> "Comparison":
         """Some of the examples, without the routing totals."""
         return Comparison([self.examples[place] for place in places], [self.tokens[place] for place in places], {})

@@ -80,6 +80,8 @@ def forgetting_figures(comparison: Comparison, base: Runner) -> Forgetting:
     agreement = estimate(comparison.per_example("agrees"), comparison.counts)
     overlaps = comparison.per_example("overlap")  # NaN if the two models' experts do not correspond
     overlap = estimate(overlaps, comparison.counts) if np.isfinite(overlaps).all() else None
+    first_kls, answers = comparison.at_answer_starts("kl")
+    first = estimate(first_kls[answers > 0], answers[answers > 0]) if answers.any() else None
     # Whole openings: text cut off from its start is far more sensitive to rounding than what was measured.
     openings = (example.opening(_FLOOR_TOKENS) for example in comparison.examples)
     probe = take_tokens(openings, _FLOOR_TOKENS, labelled_only=True)
@@ -87,6 +89,8 @@ def forgetting_figures(comparison: Comparison, base: Runner) -> Forgetting:
         **_losses(comparison),
         "kl": kl.value,
         "kl_interval": kl.interval,
+        "first_token_kl": first.value if first else None,
+        "first_token_kl_interval": first.interval if first else None,
         "top1_agreement": agreement.value,
         "top1_agreement_interval": agreement.interval,
         "routing_overlap": overlap.value if overlap else None,

@@ -8,6 +8,7 @@ from torch import Tensor
 from moe_ft.anatomy.layers import find_layers
 from moe_ft.data.encoder import Encoder
 from moe_ft.data.examples import Examples
+from moe_ft.data.inputs import own_inputs
 from moe_ft.engine.runner import Runner
 from moe_ft.evaluation.answers import decode, generate_answers, habits, split_example
 from moe_ft.evaluation.comparison import Comparison, compare
@@ -15,6 +16,7 @@ from moe_ft.evaluation.difficulty import difficulty_buckets
 from moe_ft.evaluation.forgetting import forgetting_figures, learning_figures, measured_part
 from moe_ft.evaluation.metric import Metric
 from moe_ft.evaluation.preferences import preference_figures
+from moe_ft.evaluation.skills import measure_skills, work_of
 from moe_ft.evaluation.tasks import Tasks
 from moe_ft.example import Example
 from moe_ft.progress import DECODING_WORK
@@ -40,6 +42,7 @@ class Harness:
     sample_answers: int = 0
     metrics: dict[str, Metric] = field(default_factory=dict)
     tasks: Tasks | None = None
+    skill_requests: int = 0  # for each skill
     source_names: list[str] = field(default_factory=list)  # of `new.sources`, if there are several
 
     @property
@@ -51,10 +54,11 @@ class Harness:
         """For `progress.phases`. Both models run everything."""
         measured = [example for examples in self.original.values() for example in measured_part(examples, self.tokens)]
         tokens = sum(map(len, measured)) + (int(self.new.lengths.sum()) if self.new else 0)
-        return 2 * (tokens + 2 * self.sample_answers * _SAMPLE_ANSWER_TOKENS["cpu"] * DECODING_WORK)
+        answers = 2 * self.sample_answers * _SAMPLE_ANSWER_TOKENS["cpu"] * DECODING_WORK
+        return 2 * (tokens + answers) + work_of(self.skill_requests)
 
     def run(self, base: Runner, tuned: Runner) -> Report:
-        report: Report = {"new": None, "original": {}}
+        report: Report = {"new": None, "original": {}, "skills": {}}
         comparisons: dict[str, Comparison] = {}
         if self.new:
             whole = compare(base, tuned, self.new, "Measuring the new domain")
@@ -74,6 +78,11 @@ class Harness:
         report["worst_examples"] = self._worst(comparisons)
         if self.sample_answers:
             report["answers"] = self._samples(base, tuned)
+        if self.skill_requests:
+            inputs = own_inputs(self.preferred or (), self.encoder)
+            report["skills"], report["worse_answers"] = measure_skills(
+                base, tuned, self.encoder, self.skill_requests, inputs
+            )
         before, after = self._scores(base), self._scores(tuned)
         report["scores"] = {name: {"before": before[name], "after": after[name]} for name in before}
         return report

@@ -63,7 +63,10 @@ def add_lora(
 
 def select_experts(overlay: Overlay, experts: ExpertChoice, layers: LayerSpec = None) -> None:
     selected = overlay.config.selected_experts
-    for index, ids in _checked(overlay, experts, layers).items():
+    chosen, adapted = _checked(overlay, experts, layers), overlay.config.lora_experts
+    if any(set(ids) & set(adapted.get(index, ())) for index, ids in chosen.items()) and overlay.has_learned("lora_b"):
+        raise UserError("Training these experts in full would drop what their LoRA learned. Wrap adapter.merge() anew.")
+    for index, ids in chosen.items():
         selected[index] = sorted({*selected.get(index, ()), *ids})
     _drop_redundant_lora(overlay)
 
@@ -131,8 +134,8 @@ def train_layers(overlay: Overlay, layers: LayerSpec, whole_model: bool = False)
         return whole_model and name.startswith(text_parts)
 
     parameters = overlay.base.named_parameters()
-    add_copies(overlay, [name for name, tensor in parameters if is_wanted(name) and tensor.is_floating_point()])
     select_experts(overlay, _every_expert(overlay), layers)
+    add_copies(overlay, [name for name, tensor in parameters if is_wanted(name) and tensor.is_floating_point()])
 
 
 def train_shared_experts(overlay: Overlay, layers: LayerSpec) -> None:

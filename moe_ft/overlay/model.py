@@ -75,15 +75,19 @@ class OverlayModel(PeftModelForCausalLM):
         self.reference.forget()
 
     @contextmanager
-    def disable_adapter(self) -> Iterator[None]:
+    def unmerged(self) -> Iterator[None]:
         was_merged = self._is_merged
         self.unmerge_adapter()
         try:
-            with self.hooks.switched("off"):
-                yield
+            yield
         finally:
             if was_merged:
                 self.merge_adapter()
+
+    @contextmanager
+    def disable_adapter(self) -> Iterator[None]:
+        with self.unmerged(), self.hooks.switched("off"):
+            yield
 
     def add_adapter(self, adapter_name: str, peft_config: PeftConfig, *_: object, **__: object) -> None:
         """Only the reference that TRL's trainers ask for. It is copied when they first look at it."""

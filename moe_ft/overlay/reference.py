@@ -52,6 +52,13 @@ class Reference:
     def as_teacher(self) -> AbstractContextManager[None]:
         return self._hooks.switched("off") if self.anchors_to_base else self.active()
 
+    def origins(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each tensor of the update, with the whole value at which the model is the teacher again."""
+        if self.anchors_to_base or self._tensors is None:
+            return self._overlay.starting_values("lora_b", "copy", "selected", "plugin")
+        own = dict(self._overlay.named_parameters())
+        return ((own[key], ranks.whole(tensor)) for key, tensor in self._tensors.items())
+
     def save(self, folder: PathLike) -> None:
         if self._tensors is None:
             return

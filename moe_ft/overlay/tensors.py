@@ -103,6 +103,11 @@ class Overlay(nn.Module):
     def of_piece(self, wanted: str) -> dict[str, Tensor]:
         return {name: tensor for piece, name, tensor in self.items() if piece == wanted}
 
+    def starting_values(self, *pieces: str) -> Iterator[tuple[Tensor, Tensor]]:
+        for spec in self._layout():
+            if spec.piece in pieces:
+                yield self.tensor(spec.piece, spec.name), spec.start().float()
+
     @torch.no_grad()
     def has_learned(self, *pieces: str) -> bool:
         """Whether a tensor of these pieces has left its starting value."""
@@ -146,6 +151,12 @@ class Overlay(nn.Module):
         from torch.distributed.tensor import Shard, distribute_tensor
 
         return distribute_tensor(value, compat.device_mesh(self.base)["fsdp"], [Shard(0)], src_data_rank=None)
+
+    @property
+    def head_name(self) -> str:
+        """Of the output matrix, or of the embedding where the two are tied."""
+        weight = self.base.get_output_embeddings().weight
+        return next(name for name, tensor in self.base.named_parameters() if tensor is weight)
 
     def router_names(self, layer: MoELayer) -> list[str]:
         """The router's trainable tensors. A selection bias gets no gradient, so it is not among them."""

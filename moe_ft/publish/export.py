@@ -45,7 +45,7 @@ def export(
     overlay.load(run)
     with atomic(to, folder=True) as folder:
         if format == "peft":
-            write_peft_adapter(overlay, folder)
+            write_peft_adapter(overlay, folder, checkpoint.read)
         else:
             _write_merged(overlay, checkpoint, folder, dtype)
         write_tokenizer(Path(run), checkpoint, folder, only_if_changed=format == "peft")

@@ -1,5 +1,6 @@
 """Writes a LoRA-only overlay in the layout that stock PEFT loads."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -15,9 +16,11 @@ from moe_ft.publish.card import public_base_id
 
 
 @torch.no_grad()
-def write_peft_adapter(overlay: Overlay, folder: Path) -> None:
+def write_peft_adapter(overlay: Overlay, folder: Path, read_base: Callable[[str], Tensor]) -> None:
     config = overlay.config
-    if config.copies or config.selected_experts or config.new_experts or not config.lora_rank:
+    head = overlay.head_name
+    has_token_rows = config.copies == config.frozen == [head]
+    if (config.copies and not has_token_rows) or config.selected_experts or config.new_experts or not config.lora_rank:
         raise UserError(
             "Only a run that trained LoRA alone, with frozen routers, fits PEFT's format. Use --format merged."
         )
@@ -37,8 +40,14 @@ def write_peft_adapter(overlay: Overlay, folder: Path) -> None:
             tensors[f"{layer.experts_name}{path}.lora_A"] = a.flatten(0, 1)
             tensors[f"{layer.experts_name}{path}.lora_B"] = b.permute(1, 2, 0).flatten(1)
             parameters.append(name)
+    named = {f"{key}.weight": tensor for key, tensor in tensors.items()}
+    token_ids = None
+    if has_token_rows:
+        rows, module = overlay.tensor("copy", head), head.removesuffix(".weight")
+        token_ids = {module: (rows != read_base(head).to(rows)).any(1).nonzero()[:, 0].tolist()}
+        named[f"{module}.token_adapter.trainable_tokens_delta"] = rows[token_ids[module]]
     save_file(
-        {f"base_model.model.{key}.weight": t.contiguous() for key, t in tensors.items()},
+        {f"base_model.model.{key}": tensor.contiguous() for key, tensor in named.items()},
         folder / WEIGHTS_FILE,
         {"format": "pt"},
     )
@@ -47,6 +56,7 @@ def write_peft_adapter(overlay: Overlay, folder: Path) -> None:
         lora_alpha=config.lora_alpha,  # type: ignore[arg-type]  # declared as int, but only ever divided
         target_modules=modules,
         target_parameters=parameters or None,
+        trainable_token_indices=token_ids,
         task_type="CAUSAL_LM",
         base_model_name_or_path=public_base_id(config),
         revision=config.base_revision,

@@ -5,10 +5,12 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from jinja2 import Environment, PackageLoader
+from tqdm import tqdm
 
 from moe_ft.errors import UserError
 from moe_ft.files import PathLike, read_json, write_json, write_text
 from moe_ft.report import plots, tables
+from moe_ft.report.judgement import judge
 from moe_ft.report.schema import LogEntry, Report
 from moe_ft.report.verdict import forgetting, gain, verdict
 
@@ -44,6 +46,8 @@ def _by_layer(report: Report, key: str) -> dict[str, plots.Line]:
 
 def write_report(report: Report, folder: PathLike) -> None:
     """Also prints the main table and the verdict."""
+    if "original" in report:
+        report["verdict"] = judge(report)
     write_json(Path(folder, "report.json"), report, indent=None)
     history, inspection = report.get("history", []), report.get("inspection")
     sentences = verdict(report)
@@ -51,7 +55,7 @@ def write_report(report: Report, folder: PathLike) -> None:
         "report.html.jinja",
         report=report,
         verdict=sentences,
-        learning=_curves(history, "loss", "eval_loss"),
+        learning=_curves(history, "loss", "eval_loss", "held_out_loss"),
         forgetting=_curves(history, "forgetting/", "anchor/kl"),
         by_layer={key: _by_layer(report, key) for key in ("drift", "plugin_firing", "imbalance", "entropy")},
     )
@@ -60,8 +64,9 @@ def write_report(report: Report, folder: PathLike) -> None:
     tables.print_rows(tables.preference_rows(report))
     if report.get("new_by_source"):
         tables.print_rows(tables.source_rows(report))
+    tables.print_rows(tables.skill_rows(report))
     tables.print_rows(tables.score_rows(report))
-    print(*sentences, f"Report: {Path(folder, 'report.html')}", sep="\n")
+    tqdm.write("\n".join([*sentences, f"Report: {Path(folder, 'report.html')}"]))
 
 
 def write_comparison(runs: list[str], to: PathLike) -> None:

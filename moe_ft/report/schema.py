@@ -36,6 +36,8 @@ class Forgetting(Losses):
 
     kl: float
     kl_interval: Interval
+    first_token_kl: float | None  # of answers; plain text has none
+    first_token_kl_interval: Interval | None
     top1_agreement: float
     top1_agreement_interval: Interval
     routing_overlap: float | None  # None if the two models' experts do not correspond
@@ -111,6 +113,32 @@ class Answers(TypedDict, total=False):
     rows: list[AnswerRow]
 
 
+class Skill(TypedDict):
+    """Shares of `count` checkable requests that are answered rightly."""
+
+    before: float
+    after: float
+    count: int
+    lost: int  # right before, and wrong now
+    gained: int
+    error: float  # the standard error of the change
+
+
+class WorseAnswer(TypedDict):
+    skill: str
+    request: str
+    before: str
+    after: str
+
+
+class Verdict(TypedDict):
+    """None where there is too little evidence."""
+
+    learned: bool | None
+    kept: bool | None
+    ready: bool | None
+
+
 class Score(TypedDict):
     before: float
     after: float
@@ -172,18 +200,21 @@ class SourceFigures(TypedDict):
     notes: dict[str, int]
 
 
-class BestStep(TypedDict, total=False):
+class Candidate(TypedDict):
+    """An overlay that a run with --max_forgetting could end on."""
+
     step: int
     kl: float
     loss: float
+    scale: NotRequired[float]  # of the update
 
 
-class Budget(BestStep):
-    """The outcome of --max_forgetting. It has a best step only if it was `met`."""
+class Budget(Candidate):
+    """The outcome of --max_forgetting. It is `met` if the overlay is within it, and has learned something."""
 
     max_kl: float
     met: bool
-    lowest_kl: float | None
+    unscaled_loss: float
 
 
 class Training(TypedDict, total=False):
@@ -195,6 +226,7 @@ class Training(TypedDict, total=False):
     tokens: int
     first_step: int
     steps: int
+    best_step: int | None  # the one that the run ends on, if it watched the held-out loss
     final_loss: float | None
     peak_memory_bytes: int
     trainable_parameters: int
@@ -227,6 +259,9 @@ class Report(TypedDict, total=False):
     difficulty: Difficulty | None
     worst_examples: list[WorstExample]
     answers: Answers
+    skills: dict[str, Skill]
+    worse_answers: list[WorseAnswer]
+    verdict: Verdict
     scores: dict[str, Score]
     quantization: Quantization
 

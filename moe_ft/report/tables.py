@@ -2,13 +2,16 @@
 
 from collections.abc import Mapping, Sequence
 
+from rich.cells import cell_len
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
+from tqdm import tqdm
 
 from moe_ft.report.schema import Inspection, Report
 
 Rows = list[list[str]]
+_CELL_FRAME = 3  # a border and two spaces
 _LEARNING_COLUMNS = {
     "nll_before": ("Loss before", ".3f"),
     "nll_after": ("Loss after", ".3f"),
@@ -40,6 +43,7 @@ def figure_rows(report: Report, intervals: bool = False) -> Rows:
     """The header, then one row for each domain."""
     columns = _LEARNING_COLUMNS | {
         "kl": ("KL", ".4f"),
+        "first_token_kl": ("First-token KL", ".3f"),
         "kl_noise_floor": ("KL floor", ".4f"),
         "top1_agreement": ("Same top-1", ".1%"),
         "routing_overlap": ("Same experts", ".1%"),
@@ -83,6 +87,21 @@ def preference_rows(report: Report, intervals: bool = False) -> Rows:
     return [["Held-out rows", *(title for title, _ in shown.values())], [str(figures["count"]), *cells]]
 
 
+def skill_rows(report: Report) -> Rows:
+    rows = [
+        [
+            name,
+            str(skill["count"]),
+            f"{skill['before']:.0%}",
+            f"{skill['after']:.0%}",
+            str(skill["lost"]),
+            str(skill["gained"]),
+        ]
+        for name, skill in report.get("skills", {}).items()
+    ]
+    return [["Skill", "Requests", "Right before", "Right after", "Lost", "Gained"], *rows] if rows else []
+
+
 def score_rows(report: Report) -> Rows:
     rows = [
         [name, f"{score['before']:.4g}", f"{score['after']:.4g}"] for name, score in report.get("scores", {}).items()
@@ -111,12 +130,26 @@ def mean(values: Sequence[float]) -> float:
 
 
 def print_rows(rows: Rows, title: str | None = None) -> None:
+    """As several tables, each with the first column, if one would be wider than the terminal."""
     if not rows:
         return
+    console = Console() if Console().is_terminal else Console(width=160)
+    widths = [max(map(cell_len, column)) + _CELL_FRAME for column in zip(*rows, strict=True)]
+    widths[0] = min(widths[0], console.width // 2)
+    parts = [[0]]
+    for place in range(1, len(widths)):
+        if len(parts[-1]) > 1 and sum(widths[shown] for shown in parts[-1]) + widths[place] >= console.width:
+            parts.append([0])
+        parts[-1].append(place)
+    with tqdm.external_write_mode():  # which takes the status line away meanwhile
+        for part in parts:
+            console.print(_table([[row[place] for place in part] for row in rows], title))
+
+
+def _table(rows: Rows, title: str | None) -> Table:
     table = Table(title=title)
     for place, name in enumerate(rows[0]):
         table.add_column(Text(name), justify="right" if place else "left", overflow="fold")
     for row in rows[1:]:
         table.add_row(*map(Text, row))  # as Text, so that brackets in names are not read as markup
-    console = Console()
-    (console if console.is_terminal else Console(width=160)).print(table)
+    return table

@@ -1,11 +1,13 @@
 """What a report's figures mean, in words."""
 
-from typing import NamedTuple
+from math import inf
+from typing import Literal, NamedTuple
 
-from moe_ft.report.schema import Inspection, Learning, Report, Training
+from moe_ft.report.judgement import judge
+from moe_ft.report.schema import Inspection, Learning, Report, Training, Verdict
 from moe_ft.report.tables import mean
 
-SLIGHT_KL, HEAVY_KL = 0.02, 0.15
+_STAGES: tuple[Literal["before", "after"], ...] = "before", "after"
 
 
 class Gain(NamedTuple):
@@ -36,53 +38,100 @@ def forgetting(report: Report) -> float:
 def verdict(report: Report) -> list[str]:
     if "inspection" in report:
         return _routing_verdict(report["inspection"])
-    new, training = report.get("new"), report.get("training", {})
-    sentences = []
-    learned = bool(new and new["nll_change_interval"][1] < 0)
+    judged = judge(report)
+    parts = _on_learning(report, judged), _on_keeping(report, judged), _on_training(report), _advice(report, judged)
+    return [part for part in parts if part]
+
+
+def _on_learning(report: Report, judged: Verdict) -> str:
+    outcomes = {
+        True: "The model learned",
+        False: "The model did not measurably learn",
+        None: "There is too little evidence that the model learned",
+    }
+    outcome = outcomes[judged["learned"]]
     if preference := report.get("preference"):
-        learned = preference["accuracy_interval"][0] > 0.5
-        outcome = "learned" if learned else "did not measurably learn"
-        sentences.append(
-            f"The model {outcome} the preference: its accuracy on held-out rows is {preference['accuracy']:.0%}."
-        )
-    elif new:
-        change = f"loss went from {new['nll_before']:.3g} to {new['nll_after']:.3g}"
-        if matches := _exact_matches(new):
-            before, after = matches
-            change += f", and exact match from {before:.0%} to {after:.0%}"
-        sentences.append(f"The model {'learned' if learned else 'did not measurably learn'} the new domain: {change}.")
-    name, worst = max(report["original"].items(), key=lambda item: item[1]["kl"])
-    excess = worst["kl"] - worst["kl_noise_floor"]
-    if excess < SLIGHT_KL:
-        amount = "kept what it knew"
-    elif excess < HEAVY_KL:
-        amount = "changed somewhat"
-    else:
-        amount = "forgot a good deal"
+        accuracy, count = preference["accuracy"], preference["count"]
+        return f"{outcome} the preference: its accuracy on {count} held-out rows is {accuracy:.0%}."
+    if not (new := report.get("new")):
+        return "No new data was held out, so learning was not measured."
+    change = f"loss went from {new['nll_before']:.3g} to {new['nll_after']:.3g}"
+    if matches := _exact_matches(new):
+        change += f", and exact match from {matches[0]:.0%} to {matches[1]:.0%}"
+    return f"{outcome} the new domain: on {new['examples']} held-out examples, {change}."
+
+
+def _on_keeping(report: Report, judged: Verdict) -> str:
+    outcomes = {
+        True: "It kept what it could do",
+        False: "It lost some of what it could do",
+        None: "It is unclear whether it kept what it could do",
+    }
+    domains, sentences = report["original"], [f"{outcomes[judged['kept']]}."]
+    if skills := report.get("skills"):
+        before, after = (round(sum(s[stage] * s["count"] for s in skills.values())) for stage in _STAGES)
+        count = sum(skill["count"] for skill in skills.values())
+        sentences.append(f"Of {count} checkable requests it gets {after} right, and the base {before}.")
+    name = max(domains, key=lambda name: domains[name]["kl"])
     sentences.append(
-        f"It {amount}: {name} moved most, by {worst['kl']:.3g} nats of KL a token, and "
-        f"{worst['top1_agreement']:.0%} of its next-token choices are the same."
+        f"Of the domains, {name} moved most, by {domains[name]['kl']:.3g} nats of KL a token, and "
+        f"{domains[name]['top1_agreement']:.0%} of its next-token choices are the same."
     )
+    if first := {name: kl for name, domain in domains.items() if (kl := domain.get("first_token_kl"))}:
+        name = max(first, key=first.__getitem__)
+        sentences.append(f"Answers' first tokens moved most in {name}, by {first[name]:.3g}.")
+    return " ".join(sentences)
+
+
+def _on_training(report: Report) -> str:
+    training, sentences = report.get("training", {}), []
+    if _went_back(training):
+        sentences.append(f"Held-out loss was lowest at step {training['best_step']}, so the run went back to it.")
     budget = training.get("budget")
     if budget and not budget["met"]:
-        sentences.append(f"No checkpoint that learned something stayed within the budget of {budget['max_kl']}.")
-    answers = report.get("answers")
-    if answers and answers["after"]["stops"] < answers["before"]["stops"] - 0.25:
-        sentences.append("Its answers run on more often than before.")
-    mastered = bool(new and new.get("exact_match_after") == 1)
-    return [*sentences, _advice(training, learned or not new, excess, mastered)]
+        sentences.append(f"Nothing that it learned fits within the budget of {budget['max_kl']}.")
+    elif budget and budget.get("scale", 1) < 1:
+        sentences.append(
+            f"To hold the budget of {budget['max_kl']}, the update was scaled to {budget['scale']:.0%}, which "
+            f"raised the new data's loss from {budget['unscaled_loss']:.3g} to {budget['loss']:.3g}."
+        )
+    return " ".join(sentences)
 
 
-def _advice(training: Training, learned: bool, excess: float, mastered: bool) -> str:
-    if not learned:
+def _went_back(training: Training) -> bool:
+    return (training.get("best_step") or inf) < training.get("steps", 0)
+
+
+def _is_overfitted(report: Report) -> bool:
+    training, new = report.get("training", {}), report.get("new")
+    trained_loss = training.get("final_loss") if training.get("objective", "sft") == "sft" else None
+    return _went_back(training) or bool(new and trained_loss is not None and trained_loss < 0.5 * new["nll_after"])
+
+
+def _advice(report: Report, judged: Verdict) -> str:
+    training, new = report.get("training", {}), report.get("new")
+    budget = training.get("budget")
+    if budget and not budget["met"]:
+        return "Next, raise --max_forgetting."
+    if judged["kept"] is False:
+        if not training.get("replay_samples"):
+            return "Next, try training with --replay self, which holds the model to what it knew."
+        return "To forget less, add what got worse with --replay FILE, raise --anchor_weight, or set --max_forgetting."
+    if judged["learned"] is False:
+        if _is_overfitted(report):
+            return "It fits its training rows and not new ones. Next, try more data, or a lower --learning_rate."
         if training.get("method") == "plugin":
             return "Next, try --method lora: new experts only learn data that routers can tell from ordinary text."
         return "Next, try more --num_train_epochs, or a higher --learning_rate."
-    if excess < SLIGHT_KL:
-        return "It is ready to export." + ("" if mastered else " To learn more, try more --num_train_epochs.")
-    if not training.get("replay_samples"):
-        return "Next, try training with --replay self, which holds the model to what it knew."
-    return f"To forget less, try --max_forgetting {excess / 2:.2g}, or add text of that kind with --replay FILE."
+    if judged["learned"] is None:
+        return "To be sure that it learned, give more held-out rows with --eval_data."
+    if judged["kept"] is None:
+        return "Read the answers that got worse. `moe-ft eval` with more --skill_requests and --eval_tokens tells more."
+    if new and new.get("exact_match_after") == 1:
+        return "It is ready to export."
+    return (
+        f"It is ready to export. To learn more, try more {'data' if _is_overfitted(report) else '--num_train_epochs'}."
+    )
 
 
 def _routing_verdict(inspection: Inspection) -> list[str]:

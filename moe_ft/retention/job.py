@@ -17,6 +17,7 @@ _REPLAY_SHARE = 0.04
 # Anchor tokens over the run: a share of the training tokens, but short runs can afford more.
 _ANCHOR_SHARE, _SHORT_RUN_ANCHOR_TOKENS = 0.15, 10_000
 _PREFIX_SAMPLE = 64
+_PROBE_SHARE, _FEWEST_PROBE_EXAMPLES, _MOST_PROBE_TOKENS = 0.15, 8, 65_536
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Job:
     has_answers: bool = True  # False for prompts alone, as in reinforcement learning
     earlier_domains: Sequence[Examples] = ()  # replayed too
     measured: Sequence[Examples] = ()  # never replayed
+    held_out: Examples | None = None  # of the new data
 
     @classmethod
     def of_trainer(
@@ -63,6 +65,12 @@ class Job:
     @property
     def anchor_tokens(self) -> float:
         return max(_ANCHOR_SHARE * self.tokens, min(_SHORT_RUN_ANCHOR_TOKENS, self.tokens / 2))
+
+    def probe(self, passes: int) -> list[Example]:
+        """Held-out rows, or else training rows, that are cheap to measure `passes` times."""
+        pool = (self.held_out or self.examples).shuffled()
+        affordable = take_tokens(pool, min(int(_PROBE_SHARE * self.tokens / passes), _MOST_PROBE_TOKENS))
+        return affordable if len(affordable) >= _FEWEST_PROBE_EXAMPLES else list(pool[:_FEWEST_PROBE_EXAMPLES])
 
     def sample(self, tokens: int) -> list[Example]:
         return take_tokens(self.examples.shuffled(), tokens)

@@ -5,14 +5,14 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 import numpy as np
-from torch import Tensor
 
 from moe_ft.engine.runner import Runner
 from moe_ft.errors import UserError
 from moe_ft.example import Example
 from moe_ft.overlay.model import OverlayModel
 from moe_ft.retention.lora_pairs import LoraPair
-from moe_ft.retention.shield import Damper, capture_lora_inputs
+from moe_ft.retention.sampling import kind_of
+from moe_ft.retention.shield import Damper, fit_dampers
 from moe_ft.retention.teacher import Teacher
 from moe_ft.routing.capture import RouterInputs, capture_router_inputs
 
@@ -37,9 +37,12 @@ def read_replay(
     shuffled = [replay[place] for place in np.random.default_rng(0).permutation(len(replay))]
     held = min(max(round(len(replay) * _HELD_OUT_SHARE), 1), _MAX_HELD_OUT)
     held_out, trained = Teacher.record(teacher, shuffled[:held]), shuffled[held:]
+    # Near replay holds the new data's own inputs, which the shield and new router rows must stay free to read.
+    near = [example for example in trained if kind_of(example) == "near"]
+    trained = [example for example in trained if kind_of(example) != "near"]
     tokens = sum(int((batch.uses > 0).sum()) for batch in teacher.batches(trained))
     router_inputs: dict[int, RouterInputs] = {}
-    lora_inputs: dict[tuple[str, ...], Tensor] = {}
+    reference = teacher
     with ExitStack() as captures:
         if grown and grown.reference.anchors_to_base:
             # The capture has its own way of giving the base's function, so one pass serves both.
@@ -47,10 +50,9 @@ def read_replay(
         elif grown:
             with capture_router_inputs(grown, tokens) as router_inputs:
                 Runner(grown).run(trained, "Reading routers")
-        if shielded:
-            lora_inputs = captures.enter_context(capture_lora_inputs(shielded, tokens))
+        dampers = captures.enter_context(fit_dampers(shielded, trained))
         anchor = Teacher.record(teacher, trained, "Reading replay")
-    dampers: dict[str, Damper] = {}
-    for names in list(lora_inputs):
-        dampers |= dict.fromkeys(names, Damper.fit(lora_inputs.pop(names).to(teacher.device)))
+    if near:
+        more = Teacher.record(reference, near, "Reading near replay")
+        anchor = Teacher(anchor.examples + more.examples, anchor.states + more.states, anchor.head)
     return ReplayReadings(anchor, held_out, router_inputs, dampers)

@@ -5,6 +5,7 @@ from itertools import chain
 
 from moe_ft.anatomy.layers import ModelLike
 from moe_ft.data.examples import Examples
+from moe_ft.data.inputs import own_inputs
 from moe_ft.data.suite import built_in_suite
 from moe_ft.engine.runner import Runner
 from moe_ft.errors import UserError
@@ -12,23 +13,34 @@ from moe_ft.example import Example, take_tokens
 from moe_ft.overlay.model import identity_of
 from moe_ft.progress import say
 from moe_ft.retention.job import Job
-from moe_ft.retention.sampling import sample_replay
-from moe_ft.retention.selection import unlike, without_overlap
+from moe_ft.retention.near import near_samples
+from moe_ft.retention.sampling import broad_sample, kind_of
+from moe_ft.retention.selection import applies_everywhere, unlike, without_overlap
+from moe_ft.retention.writer import Writer
 
-_COMPARED_EXAMPLES = 512
+_COMPARED_EXAMPLES, _NEAR_EXAMPLES = 512, 2048
+_KEPT_UNDER_ANY_CHANGE = "text", "tools", "refusal"
 
 
 def gather_replay(model: ModelLike, job: Job, tokens: int, given: Sequence[Examples] = ()) -> list[Example]:
     """`given` is added as it is, up to `tokens` from each source. Nothing that is measured, or in the suite, stays."""
-    written = sample_replay(Runner.base_of(model), job.encoder, tokens, identity_of(model))
-    kept = unlike(written, job.examples.shuffled()[:_COMPARED_EXAMPLES])
+    writer, new = Writer(Runner.base_of(model), job.encoder, identity_of(model)), job.examples.shuffled()
+    broad = broad_sample(writer, tokens)
+    kept = unlike(broad.samples, new[:_COMPARED_EXAMPLES])
+    is_broad = applies_everywhere(broad.samples, new[:_COMPARED_EXAMPLES])
+    if is_broad:
+        say("The new data answers ordinary requests, so replay leaves those to it.")
+        kept = [sample for sample in kept if kind_of(sample) in _KEPT_UNDER_ANY_CHANGE]
+    left_out = len(broad.samples) - len(kept)
+    if not is_broad:
+        kept += near_samples(writer, broad, own_inputs(new[:_NEAR_EXAMPLES], job.encoder), tokens)
     sources = [*given, *job.earlier_domains]
     own = [example for source in sources for example in take_tokens(source.shuffled(), tokens, labelled_only=True)]
     replay = without_overlap(kept + own, chain(*job.measured, *built_in_suite(job.encoder).values()))
     if own and not set(map(id, own)) & set(map(id, replay)):
         raise UserError("All of --replay is also measured for forgetting. Replay and --original_data must differ.")
     say(
-        f"Replay: {len(replay)} samples. Left out {len(written) - len(kept)} that resemble the new data and "
+        f"Replay: {len(replay)} samples. Left out {left_out} that resemble the new data and "
         f"{len(kept) + len(own) - len(replay)} that overlap the evaluation."
     )
     return replay

@@ -1,179 +1,174 @@
-"""Has the base model write its own broad sample of text and conversations."""
+"""The base model's own broad sample of text and conversations. It writes the requests as well as the answers."""
 
-import hashlib
-import os
-from collections.abc import Iterator
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.resources import files
-from itertools import zip_longest
-from pathlib import Path
+from itertools import cycle
 
 import numpy as np
-import torch
 import yaml
 
-from moe_ft import ranks
-from moe_ft.data.encoder import Encoder
-from moe_ft.engine.runner import Runner
-from moe_ft.errors import UserError, first_line
+from moe_ft.data.chat.format import MARK
+from moe_ft.data.conversation import Conversation, Json, Turn
 from moe_ft.example import Example, repeats_itself
-from moe_ft.files import json_or_none, write_json
-from moe_ft.first_rank import on_first_rank
-from moe_ft.progress import DECODING_WORK, count_work, say, track
+from moe_ft.retention.writer import Ask, Writer, Written
 
+# For each kind: its share of the tokens, and about how many one sample takes with its prompt.
+KINDS = {
+    "text": (0.28, 80),
+    "request": (0.16, 45),
+    "whole answer": (0.08, 170),
+    "turns": (0.09, 90),
+    "system": (0.03, 60),
+    "tools": (0.06, 200),
+    "refusal": (0.015, 45),
+    "long input": (0.055, 550),
+    "near": (0.23, 65),
+}
 # Many short samples cover more ground than a few long ones, and answers are lost at their start.
-SAMPLE_TOKENS = 80
-_MIN_SAMPLE_TOKENS = 8
-_USER_TOKENS = 32
-_ROWS = {"cpu": 64, "cuda": 256}
-_TOP_K = 50
-_TEMPERATURE = 0.9
-_MARK = "moeftmark"
+TEXT_TOKENS, TURN_TOKENS, ANSWER_TOKENS, WHOLE_ANSWER_TOKENS = 80, 28, 24, 192
+_MIN_TEXT_TOKENS = 8
+_LONG_INPUT_TEXTS = (6, 3, 12, 6, 24)  # later ones exist only in a large replay
+_MOST_INSTRUCTIONS = 256
+_TOOL_WORD = re.compile(r"\b[a-z]{5,12}\b")
+_WHOLE_SENTENCES = re.compile(r"(?s).*[.!?。]")
+OPENERS = yaml.safe_load((files("moe_ft.retention") / "openers.yaml").read_text(encoding="utf-8"))
 
 
-@dataclass
-class _Plan:
-    """A batch of samples that share a prefix. A bridge leads from the user's turn to the assistant's."""
-
-    prefix: list[int]
-    openers: list[list[int]]
-    bridges: list[list[int]]
-    seed: int
+@dataclass(frozen=True, eq=False)
+class Sample(Example):
+    kind: str = ""
 
 
-def cache_folder() -> Path:
-    return Path(os.environ.get("MOE_FT_CACHE") or Path.home() / ".cache" / "moe_ft")
+@dataclass(frozen=True)
+class BroadSample:
+    samples: list[Sample]
+    instructions: list[str]  # requests that can be made of any text
+    exchanges: list[tuple[Turn, ...]]  # a request and its answer, to begin a conversation with
 
 
-def sample_replay(teacher: Runner, encoder: Encoder, tokens: int, identity: str, seed: int = 0) -> list[Example]:
-    """About `tokens` sampled tokens. Each batch is cached under the weights' `identity` and its own settings."""
-    rows = min(_ROWS.get(teacher.device.type, 64), max(tokens // SAMPLE_TOKENS // 2, 2))
-    undated = Encoder(encoder.tokenizer, date="2000-01-01")
-    plans = list(_plans(encoder, tokens, rows, seed))
-    keys = [repr((identity, SAMPLE_TOKENS, _TEMPERATURE, plan)) for plan in _plans(undated, tokens, rows, seed)]
-    paths = [cache_folder() / "replay" / f"{hashlib.sha256(key.encode()).hexdigest()[:24]}.json" for key in keys]
-    batches = _read_cache(paths, plans, len(encoder.tokenizer))
-    missing = [place for place in range(len(plans)) if place not in batches]
-    # Ranks of a sharded model must take each step together, so there they split each batch's rows instead.
-    sharded = ranks.is_sharded(teacher.model)
-    for start in range(0, len(missing), 1 if sharded else ranks.world_size()):
-        places = missing[start : start + (1 if sharded else ranks.world_size())]
-        title = f"Sampling replay {start + 1}/{len(missing)}"
-        mine = places if sharded else ranks.my_share(places)
-        written = ranks.join_shares([_write(teacher, encoder, plans[place], title, sharded) for place in mine])
-        for place, samples in zip(places, [_interleaved(written)] if sharded else written, strict=True):
-            batches[place] = samples
-            _write_cache(paths[place], samples)
-    return [
-        Example.of(plan.prefix + sample, start=len(plan.prefix))
-        for place, plan in enumerate(plans)
-        for sample in batches[place]
-        if len(sample) >= _MIN_SAMPLE_TOKENS and not repeats_itself(sample)
+def kind_of(example: Example) -> str:
+    return example.kind if isinstance(example, Sample) else "given"
+
+
+def count_of(kind: str, tokens: int) -> int:
+    share, size = KINDS[kind]
+    return round(tokens * share / size)
+
+
+def user(*parts: str) -> Turn:
+    return Turn("user", "\n\n".join(parts))
+
+
+def answer_to(kind: str, number: int, *turns: Turn, tools: tuple[Json, ...] = ()) -> Ask:
+    """Every other one thinks first. Templates without that switch ignore it."""
+    limit = WHOLE_ANSWER_TOKENS if kind == "whole answer" else ANSWER_TOKENS * (2 if tools else 1)
+    return Ask(kind, limit, Conversation(turns, tools, options={"enable_thinking": number % 2 == 1}))
+
+
+def samples_of(written: Sequence[Written]) -> list[Sample]:
+    """Texts and answers, without those that loop."""
+    samples = []
+    for one in written:
+        is_text = one.ask.conversation is None
+        if one.ask.fills_a_turn or repeats_itself(one.tokens) or (is_text and len(one.tokens) < _MIN_TEXT_TOKENS):
+            continue
+        example = Example.of([*one.prompt, *one.tokens], 1 if is_text else len(one.prompt) - len(one.ask.so_far))
+        samples.append(Sample(example.ids, example.labelled, kind=one.ask.kind))
+    return samples
+
+
+def broad_sample(writer: Writer, tokens: int) -> BroadSample:
+    """It depends on the model alone, so it is cached. With near replay, it comes to about `tokens`."""
+    if not writer.encoder.tokenizer.chat_template:
+        texts = [Ask("text", TEXT_TOKENS, opener=opener) for opener in _openers("text", max(tokens // TEXT_TOKENS, 4))]
+        return BroadSample(samples_of(writer.write(texts, "Writing text")), [], [])
+    material = writer.write(_material(tokens), "Writing text and requests")
+    instructions = [re.split(r"[:\n]", text)[0].strip() for text in _texts(material, "instruction")]
+    first = writer.write(_first_answers(material, instructions, tokens), "Writing answers")
+    finished = writer.past_thinking([one for one in first if one.ask.kind == "whole answer"], "Finishing answers")
+    exchanges = [exchange for one in first if one.ask.kind == "request" and (exchange := _exchange(one))]
+    requests = writer.write(_later_requests(exchanges, material, tokens), "Writing later turns")
+    later = writer.write([_answer_in_place(number, one) for number, one in enumerate(requests)], "Answering them")
+    return BroadSample(samples_of([*material, *first, *finished, *later]), instructions, exchanges)
+
+
+def _openers(name: str, count: int) -> list[str]:
+    groups = OPENERS[name]
+    openers = [opener for group in groups.values() for opener in group] if isinstance(groups, dict) else groups
+    order = np.random.default_rng(0).permutation(max(count, len(openers)))[:count]
+    return [openers[place % len(openers)].rstrip(" ") for place in order]
+
+
+def _texts(written: Sequence[Written], kind: str) -> list[str]:
+    return [one.text.strip() for one in written if one.ask.kind == kind]
+
+
+def _material(tokens: int) -> list[Ask]:
+    request, system = Conversation((user(MARK),)), Conversation((Turn("system", MARK), user("Hello")))
+    wanted = {
+        "request": (request, max(sum(count_of(kind, tokens) for kind in ("request", "whole answer", "system")), 2)),
+        "refusal": (request, count_of("refusal", tokens)),
+        "instruction": (request, min(max(count_of("near", tokens), 1), _MOST_INSTRUCTIONS)),
+        "system": (system, count_of("system", tokens)),
+    }
+    asks = [Ask("text", TEXT_TOKENS, opener=opener) for opener in _openers("text", max(count_of("text", tokens), 2))]
+    for kind, (conversation, count) in wanted.items():
+        asks += [Ask(kind, TURN_TOKENS, conversation, opener) for opener in _openers(kind, count)]
+    return asks
+
+
+def _first_answers(material: Sequence[Written], instructions: Sequence[str], tokens: int) -> list[Ask]:
+    requests, texts = _texts(material, "request"), cycle(_texts(material, "text"))
+    prompts: list[tuple[str, tuple[Turn, ...]]] = [
+        ("system", (Turn("system", system), user(requests.pop()))) for system in _texts(material, "system")
     ]
+    whole = count_of("whole answer", tokens)
+    prompts += [("whole answer" if place < whole else "request", (user(text),)) for place, text in enumerate(requests)]
+    prompts += [("refusal", (user(text),)) for text in _texts(material, "refusal")]
+    for _, length, instruction in zip(
+        range(count_of("long input", tokens)), cycle(_LONG_INPUT_TEXTS), cycle(instructions)
+    ):
+        prompts.append(("long input", (user(f"{instruction}:", *(next(texts) for _ in range(length))),)))
+    return [answer_to(kind, number, *turns) for number, (kind, turns) in enumerate(prompts)]
 
 
-@on_first_rank
-def _read_cache(paths: list[Path], plans: list[_Plan], vocabulary: int) -> dict[int, list[list[int]]]:
-    """The batches that are cached and sound, by their place."""
-
-    def is_sample(sample: object) -> bool:
-        return isinstance(sample, list) and all(isinstance(token, int) and 0 <= token < vocabulary for token in sample)
-
-    batches = {}
-    for place, (path, plan) in enumerate(zip(paths, plans, strict=True)):
-        samples = json_or_none(path)
-        if isinstance(samples, list) and len(samples) == len(plan.openers) and all(map(is_sample, samples)):
-            batches[place] = samples
-        elif path.exists():
-            say(f"{path} is damaged, so its replay is sampled again.")
-    return batches
+def _exchange(answer: Written) -> tuple[Turn, ...] | None:
+    """With an answer that was cut off taken back to its last full sentence."""
+    assert answer.ask.conversation
+    if answer.ask.conversation.options["enable_thinking"]:
+        return None
+    sentences = _WHOLE_SENTENCES.match(answer.text)
+    text = (sentences[0] if sentences and not answer.ended else answer.text).strip()
+    return (*answer.ask.conversation.turns, Turn("assistant", text)) if text else None
 
 
-@on_first_rank
-def _write_cache(path: Path, samples: list[list[int]]) -> None:
-    try:
-        write_json(path, samples, indent=None)
-    except (OSError, UserError) as error:  # read-only, or another run is writing the same batch
-        say(f"This replay is not cached: {first_line(error)}")
+def _later_requests(exchanges: Sequence[tuple[Turn, ...]], material: Sequence[Written], tokens: int) -> list[Ask]:
+    asks = []
+    for number, opener in enumerate(_openers("follow_up", count_of("turns", tokens) if exchanges else 0)):
+        lengths = 2 if number % 3 == 2 else 1
+        history = [turn for place in range(number, number + lengths) for turn in exchanges[place % len(exchanges)]]
+        asks.append(Ask("turns", TURN_TOKENS, Conversation((*history, user(MARK))), opener))
+    rng = np.random.default_rng(0)
+    subjects = sorted(set(_TOOL_WORD.findall(" ".join(_texts(material, "request"))))) or ["record"]
+    for opener in _openers("tool_request", count_of("tools", tokens)):
+        tools = tuple(_tool(str(subject), rng) for subject in rng.choice(subjects, rng.integers(1, 3)))
+        asks.append(Ask("tools", TURN_TOKENS, Conversation((user(MARK),), tools), opener))
+    return asks
 
 
-def _interleaved(shares: list[list[list[int]]]) -> list[list[int]]:
-    return [row for rows in zip_longest(*shares) for row in rows if row is not None]
+def _tool(subject: str, rng: np.random.Generator) -> Json:
+    """About something that the model itself brought up."""
+    verb, parameter = (str(rng.choice(OPENERS[name])) for name in ("tool_verbs", "tool_parameters"))
+    parameters = {"type": "object", "properties": {parameter: {"type": "string"}}, "required": [parameter]}
+    description = f"{verb.capitalize()} {subject} by {parameter}."
+    function = {"name": f"{verb}_{subject}", "description": description, "parameters": parameters}
+    return {"type": "function", "function": function}
 
 
-def _plans(encoder: Encoder, tokens: int, rows: int, seed: int) -> Iterator[_Plan]:
-    openers = yaml.safe_load((files("moe_ft.retention") / "openers.yaml").read_text(encoding="utf-8"))
-
-    def encode(text: str) -> list[int]:
-        return encoder.tokenizer(text, add_special_tokens=False).input_ids
-
-    def plan(
-        number: int, texts: list[str], count: int, tools: list[dict[str, object]] | None = None, chat: bool = False
-    ) -> _Plan:
-        order = np.random.default_rng([seed, number]).permutation(max(count, len(texts)))[:count]
-        chosen = [encode(texts[place % len(texts)].rstrip(" ")) for place in order]
-        if not chat:
-            return _Plan(encoder.tokens.opening, chosen, [], seed * 100_003 + number)
-        # Templates without a thinking switch ignore it, and give one bridge twice.
-        turn = [{"role": "user", "content": _MARK}]
-        forms = [encoder.chat.render(turn, tools, True, enable_thinking=on).split(_MARK) for on in (True, False)]
-        bridges = [encode(after) for before, after in forms if before == forms[0][0]]
-        return _Plan(encode(forms[0][0]), chosen, bridges, seed * 100_003 + number)
-
-    has_chat = bool(encoder.tokenizer.chat_template)
-    for number in range(max(round(tokens / (rows * SAMPLE_TOKENS)), 2)):
-        chat = has_chat and number % 2 == 0
-        yield plan(number, sum(openers["chat" if chat else "text"].values(), []), rows, chat=chat)
-    if has_chat and "tools" in str(encoder.tokenizer.chat_template):
-        try:
-            yield plan(100_000, openers["tool_requests"], max(tokens // SAMPLE_TOKENS // 32, 2), openers["tools"], True)
-        except UserError:
-            return  # the template mentions tools only to refuse them
-
-
-def _write(teacher: Runner, encoder: Encoder, plan: _Plan, title: str, split_rows: bool) -> list[list[int]]:
-    """Every row advances one token a step, forced or sampled, so the batch needs no padding."""
-    model, device = teacher.model, teacher.device
-    numbers = ranks.my_share(range(len(plan.openers))) if split_rows else list(range(len(plan.openers)))
-    # Left alone, a model runs on from the request into its answer, so a line break also ends the user's turn.
-    breaks = encoder.tokenizer(["\n", "\n\n"], add_special_tokens=False).input_ids
-    turn_ends = {*encoder.tokenizer.get_added_vocab().values(), *(ids[-1] for ids in breaks)}
-    stops = encoder.chat.stop_tokens(model.generation_config)
-    rows = [
-        _Row(plan.openers[number], plan.bridges[number % len(plan.bridges)] if plan.bridges else None)
-        for number in numbers or [0]
-    ]
-    draws = np.random.default_rng(plan.seed).random((SAMPLE_TOKENS, len(plan.openers), 1))[:, numbers or [0]]
-    cache, sampled = None, [0] * len(rows)
-    with teacher.inference():
-        if plan.prefix:
-            cache = model(input_ids=torch.tensor([plan.prefix], device=device), use_cache=True, logits_to_keep=1).cache
-            cache.reorder_cache(torch.zeros(len(rows), dtype=torch.long, device=device))
-        for draw in track(draws, title, "tokens"):
-            step = [[row.advance(token, turn_ends, stops)] for row, token in zip(rows, sampled, strict=True)]
-            if not split_rows and all(row.done for row in rows):
-                break
-            output = model(input_ids=torch.tensor(step, device=device), cache=cache, use_cache=True)
-            cache = output.cache
-            count_work(len(rows) * DECODING_WORK)
-            top = output.logits[:, -1, : len(encoder.tokenizer)].float().topk(_TOP_K)
-            cumulative = (top.values / _TEMPERATURE).softmax(-1).cumsum(-1).cpu()
-            choice = (cumulative < torch.from_numpy(draw)).sum(-1, keepdim=True).clamp(max=_TOP_K - 1)
-            sampled = top.indices.cpu().gather(1, choice)[:, 0].tolist()
-    return [row.tokens for row in rows[: len(numbers)]]
-
-
-class _Row:
-    def __init__(self, opener: list[int], bridge: list[int] | None) -> None:
-        self.forced, self.bridge = list(opener), bridge
-        self.tokens: list[int] = []
-        self.done = False
-
-    def advance(self, sampled: int, turn_ends: set[int], stops: set[int]) -> int:
-        if self.done:
-            return sampled
-        if not self.forced and self.bridge is not None and (sampled in turn_ends or len(self.tokens) >= _USER_TOKENS):
-            self.forced, self.bridge = list(self.bridge), None
-        self.done = not self.forced and sampled in stops
-        self.tokens.append(self.forced.pop(0) if self.forced else sampled)
-        return self.tokens[-1]
+def _answer_in_place(number: int, request: Written) -> Ask:
+    conversation = request.ask.conversation
+    assert conversation
+    turns = *conversation.turns[:-1], user(request.text.strip())
+    return answer_to(request.ask.kind, number, *turns, tools=conversation.tools)

@@ -4,17 +4,21 @@ An update B A changes a layer's output by B A x. If A x is small on replay, that
 whatever B learns, and this costs no pass through the model during training.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from moe_ft.engine.batch import Batch
 from moe_ft.engine.state import running_batch
+from moe_ft.example import Example, shared_length
 from moe_ft.retention.lora_pairs import LoraPair
+from moe_ft.retention.moments import SecondMoments
 from moe_ft.routing.capture import CAPTURE_BYTES, Reservoir
 
 MAX_AXES = 512
@@ -32,10 +36,9 @@ class Damper:
     variances: Tensor  # (axes,), rising
 
     @classmethod
-    def fit(cls, samples: Tensor) -> "Damper":
-        samples = samples.float()
-        variances, axes = torch.linalg.eigh(samples.T @ samples)
-        keep = min(MAX_AXES, len(variances) // 2)
+    def fit(cls, moments: SecondMoments) -> "Damper":
+        variances, axes = moments.spectrum()
+        keep = min(MAX_AXES, len(axes) // 2)
         return cls(axes[:, -keep:].contiguous(), variances[-keep:].clamp(min=1e-7 * float(variances[-1]) + 1e-20))
 
     def __call__(self, a: Tensor) -> Tensor:
@@ -56,16 +59,8 @@ class Damper:
 
 
 @contextmanager
-def capture_lora_inputs(
-    pairs: Sequence[LoraPair], expected_tokens: int, common_weight: float = _COMMON_TOKEN_WEIGHT
-) -> Iterator[dict[tuple[str, ...], Tensor]]:
-    """Run the base model inside this block; the yielded dictionary is filled when it ends.
-
-    Its keys are the names of weights that read one tensor, such as query, key and value.
-    """
-    sites = {pair.name: pair.reader for pair in pairs if pair.reader}
-    widths = sum(pair.a.shape[-1] for pair in pairs if pair.reader)
-    stores: dict[str, Reservoir] = {}
+def _watch_inputs(pairs: Sequence[LoraPair], see: Callable[[str, Tensor], None]) -> Iterator[dict[str, str]]:
+    """Weights such as query, key and value read one tensor, which is seen once. Yields whose input each one shares."""
     sources: dict[str, str] = {}
     previous_input, previous_source = None, ""
 
@@ -73,21 +68,76 @@ def capture_lora_inputs(
         nonlocal previous_input, previous_source
         source = sources.setdefault(name, previous_source if args[0] is previous_input else name)
         previous_input, previous_source = args[0], source
-        if source != name:
-            return
-        rows, batch = args[0].flatten(0, -2), running_batch()
-        store = stores.setdefault(name, Reservoir(CAPTURE_BYTES // (2 * widths), expected_tokens))
-        if len(rows) != len(batch.uses):  # a map that does not read token by token
-            return store.add(rows.bfloat16())
-        common = (batch.positions == 0) | (batch.uses >= _COMMON_USES)
-        scale = (batch.uses * common_weight).sqrt()[:, None]
-        always = (rows * scale)[common & (scale[:, 0] > 0)]
-        store.add(rows[~common & (batch.uses > 0)].bfloat16(), always.bfloat16())
+        if source == name:
+            see(name, args[0].flatten(0, -2))
+
+    with ExitStack() as stack:
+        for pair in pairs:
+            if pair.reader:
+                stack.enter_context(pair.reader.register_forward_pre_hook(partial(record, pair.name)))
+        yield sources
+
+
+@contextmanager
+def fit_dampers(pairs: Sequence[LoraPair], examples: Sequence[Example]) -> Iterator[dict[str, Damper]]:
+    """Sweep the base model over `examples` inside this block; the yielded dictionary is filled when it ends."""
+    moments: dict[str, SecondMoments] = {}
+    common = _CommonTokens(examples)
+
+    def see(name: str, rows: Tensor) -> None:
+        batch = running_batch()
+        if len(rows) == len(batch.uses):  # some maps do not read token by token
+            weights = batch.uses * torch.where(common.among(batch), _COMMON_TOKEN_WEIGHT, 1.0)
+            rows = rows * weights.sqrt()[:, None]
+        if name not in moments:
+            moments[name] = SecondMoments(rows.shape[1], rows.device)
+        moments[name].add(rows)
+
+    dampers: dict[str, Damper] = {}
+    with _watch_inputs(pairs, see) as sources:
+        yield dampers
+    for name, source in sources.items():
+        dampers[name] = Damper.fit(moments.pop(name)) if name == source else dampers[source]
+
+
+@contextmanager
+def capture_lora_inputs(
+    pairs: Sequence[LoraPair], examples: Sequence[Example]
+) -> Iterator[dict[tuple[str, ...], Tensor]]:
+    """A sample of the inputs, without common tokens, keyed by the names of the weights that read them."""
+    capacity = CAPTURE_BYTES // (4 * max(sum(pair.a.shape[-1] for pair in pairs if pair.reader), 1))
+    stores: dict[str, Reservoir] = {}
+    common, expected_tokens = _CommonTokens(examples), sum(map(len, examples))
+
+    def see(name: str, rows: Tensor) -> None:
+        batch = running_batch()
+        if len(rows) == len(batch.uses):
+            rows = rows.repeat_interleave(batch.uses * ~common.among(batch), dim=0)
+        stores.setdefault(name, Reservoir(capacity, expected_tokens)).add(rows.float())
 
     captured: dict[tuple[str, ...], Tensor] = {}
-    with ExitStack() as stack:
-        for name, module in sites.items():
-            stack.enter_context(module.register_forward_pre_hook(partial(record, name)))
+    with _watch_inputs(pairs, see) as sources:
         yield captured
     for source, store in stores.items():
         captured[tuple(name for name in sources if sources[name] == source)] = store.pop()
+
+
+class _CommonTokens:
+    """First tokens, and those in a start that several examples share, however the examples fall into batches."""
+
+    def __init__(self, examples: Sequence[Example]) -> None:
+        order = sorted(range(len(examples)), key=lambda place: examples[place].ids.astype(">u4").tobytes())
+        self.lengths = np.ones(len(examples), int)
+        for start in range(len(order) - _COMMON_USES + 1):
+            alike = order[start : start + _COMMON_USES]
+            shared = shared_length(examples[alike[0]].ids, examples[alike[-1]].ids)
+            self.lengths[alike] = self.lengths[alike].clip(min=shared)
+        self._latest: tuple[Batch, Tensor] | None = None
+
+    def among(self, batch: Batch) -> Tensor:
+        if self._latest is None or self._latest[0] is not batch:
+            is_common = np.zeros(len(batch.uses), bool)
+            for member, nodes in zip(batch.members, batch.nodes, strict=True):
+                is_common[nodes[: self.lengths[member]]] = True
+            self._latest = batch, torch.from_numpy(is_common).to(batch.uses.device)
+        return self._latest[1]

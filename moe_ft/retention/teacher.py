@@ -13,7 +13,12 @@ from moe_ft.engine.head import Head
 from moe_ft.engine.runner import Runner
 from moe_ft.example import Example
 
-_START_TOKENS, _START_REPEATS = 48, 3
+_FIRST_TOKEN_EXTRA = 3.0
+
+
+def _stress(example: Example) -> Tensor:
+    """A weight for each labelled token. An answer's first tokens decide its form, so they count 4, 2.5, 1.75, ..."""
+    return torch.from_numpy(1 + example.has_prompt * _FIRST_TOKEN_EXTRA * 0.5**example.answer_offsets)
 
 
 @dataclass
@@ -35,26 +40,22 @@ class Teacher:
         states = ChainMap(*ranks.from_all(mine))
         return cls(list(examples), [states[place] for place in range(len(examples))], head)
 
-    def favouring(self, conversations: bool) -> "Teacher":
-        """With the starts of samples of one form repeated, since a new habit shows first where an answer begins."""
-        examples, states = list(self.examples), list(self.states)
-        for example, own in zip(self.examples, self.states, strict=True):
-            if example.has_prompt == conversations:
-                examples += [example.opening(_START_TOKENS)] * _START_REPEATS
-                states += [own[:_START_TOKENS]] * _START_REPEATS
-        return Teacher(examples, states, self.head)
-
-    def divergence(self, student: Runner, chosen: Sequence[int], batch: Batch) -> Tensor:
-        """Summed KL on a batch that was made from the `chosen` examples."""
+    def divergence(
+        self, student: Runner, chosen: Sequence[int], batch: Batch, stress_starts: bool = False
+    ) -> tuple[Tensor, Tensor]:
+        """Summed KL on a batch that was made from the `chosen` examples, and each token's term, without gradient."""
         hidden, head = student.forward(batch, labelled_only=True)
+        terms = torch.zeros(len(hidden), device=hidden.device)
         if not batch.members:
-            return 0 * head.cross_entropy(hidden, batch.targets)
-        states = torch.cat([self.states[chosen[member]] for member in batch.members])
-        return head.divergence(hidden, self.head, states.to(hidden.device, non_blocking=True))
+            return 0 * head.cross_entropy(hidden, batch.targets), terms[:0]
+        places = [chosen[member] for member in batch.members]
+        states = torch.cat([self.states[place] for place in places]).to(hidden.device, non_blocking=True)
+        weights = torch.cat([_stress(self.examples[place]) for place in places]).to(terms) if stress_starts else None
+        return head.divergence(hidden, self.head, states, weights, terms), terms
 
     def mean_divergence(self, student: Runner) -> float:
         chosen = ranks.my_share(range(len(self.examples)))
         with student.inference():
             batches = student.batches([self.examples[place] for place in chosen])
-            total = sum(float(self.divergence(student, chosen, batch)) for batch in batches)
+            total = sum(float(self.divergence(student, chosen, batch)[0]) for batch in batches)
         return sum(ranks.from_all(total)) / sum(example.label_count for example in self.examples)

@@ -32,10 +32,10 @@ class Reservoir:
         self.rate = min(1.0, capacity / max(expected, 1))
         self.parts: list[Tensor] = []
 
-    def add(self, rows: Tensor, *always: Tensor) -> None:
+    def add(self, rows: Tensor) -> None:
         count = round(len(rows) * self.rate)
         chosen = torch.linspace(0, len(rows) - 1, count, device=rows.device).long()
-        self.parts.append(torch.cat([rows[chosen], *always]).detach().cpu())
+        self.parts.append(rows[chosen].detach().cpu())
 
     def pop(self) -> Tensor:
         """The rows of all ranks, in the order of a sweep."""

@@ -28,7 +28,7 @@ _POSITIVE = (
     *("learning_rate", "per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps"),
     *("dataloader_prefetch_factor", "beta", "forgetting_steps"),
     *("stop_at_forgetting", "router_learning_rate", "router_noise_until", "capacity_factor", "dead_expert_window"),
-    "save_minutes",
+    *("save_minutes", "early_stopping_patience"),
 )
 _NOT_NEGATIVE = (
     *("weight_decay", "adam_epsilon", "max_grad_norm", "neftune_noise_alpha", "logging_steps", "eval_steps"),

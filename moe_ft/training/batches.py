@@ -39,10 +39,13 @@ def job_for(
     args: MoETrainingArguments,
     earlier_domains: Sequence[Examples] = (),
     measured: Sequence[Examples] = (),
+    held_out: Examples | None = None,
 ) -> Job:
     steps, has_answers = count_steps(examples.row_count, args), bool(examples.desirable.any())
     imitated = examples.preferred() if has_answers else examples
-    return Job(imitated, encoder, steps, examples_per_step(args), args.seed, has_answers, earlier_domains, measured)
+    rows, measured = examples_per_step(args), [*measured, *filter(None, [held_out])]
+    probed = (held_out and held_out.preferred()) or None
+    return Job(imitated, encoder, steps, rows, args.seed, has_answers, earlier_domains, measured, probed)
 
 
 class GlobalBatches:

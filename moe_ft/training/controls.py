@@ -5,7 +5,8 @@ from moe_ft.callbacks.base import MoECallback
 from moe_ft.overlay.model import OverlayModel
 from moe_ft.retention.job import Job
 from moe_ft.training.arguments import MoETrainingArguments
-from moe_ft.training.prepare import PROBE_TOKENS
+
+_PROBE_TOKENS = 512
 
 
 def routing_callbacks(args: MoETrainingArguments, job: Job, model: OverlayModel) -> list[MoECallback]:
@@ -16,7 +17,7 @@ def routing_callbacks(args: MoETrainingArguments, job: Job, model: OverlayModel)
     if args.top_1_until:
         chosen.append(callbacks.TopKScheduleCallback(args.top_1_until))
     if args.expert_threshold:
-        chosen.append(callbacks.ExpertThresholdCallback(args.expert_threshold, job.sample(PROBE_TOKENS)))
+        chosen.append(callbacks.ExpertThresholdCallback(args.expert_threshold, job.sample(_PROBE_TOKENS)))
     if args.balance != "none" or args.router_z_loss:
         chosen.append(callbacks.BalanceCallback(args.balance, args.balance_weight, args.router_z_loss))
     if args.capacity_factor:

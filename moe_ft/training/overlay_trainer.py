@@ -50,9 +50,11 @@ def install(plan: Plan, trainer: Trainer) -> None:
             trainer.add_callback(callback)
 
 
-def training_work(job: Job, retains: bool) -> dict[str, float]:
-    anchor_tokens = job.anchor_tokens if retains else 0
-    return {"Training": (job.tokens + anchor_tokens) * BACKWARD_WORK}
+def training_work(job: Job, retains: bool, compares: bool = False) -> dict[str, float]:
+    own = job.tokens * BACKWARD_WORK
+    if compares:  # TRL runs two whole answers for each row, through the reference as well
+        own = 2 * job.steps * job.rows_per_step * float(job.examples.lengths.mean()) * (BACKWARD_WORK + 1)
+    return {"Training": own + job.anchor_tokens * retains * BACKWARD_WORK}
 
 
 class OverlayTrainer(SavingTrainer):
@@ -121,7 +123,7 @@ class OverlayTrainer(SavingTrainer):
 
     def _default_rates(self) -> dict[str, float]:
         config, rates = self.model.overlay.config, dict(LEARNING_RATES)
-        if any("embed" in name for name in config.copies):
+        if any("embed" in name and name not in config.frozen for name in config.copies):
             rates["selected"] = rates["copy"] = _WHOLE_MODEL_RATE
         if self.args.shield and self.args.retains and not config.new_experts:
             boost = max(_SHORT_RUN_STEPS / self.job.steps, 1) ** 0.5

@@ -10,15 +10,18 @@ from weakref import WeakKeyDictionary
 
 from torch import nn
 
+from moe_ft import compat
 from moe_ft.callbacks import AnchorCallback, ForgettingBudgetCallback, ShieldCallback, SilenceCallback
 from moe_ft.callbacks.base import MoECallback, PreparedCallback
+from moe_ft.callbacks.best_step import CHECKS
 from moe_ft.callbacks.shield import AIMING_TOKENS
 from moe_ft.data.examples import Examples
 from moe_ft.engine.runner import Runner
 from moe_ft.example import Example
-from moe_ft.methods import presets
+from moe_ft.methods import presets, token_rows
 from moe_ft.methods.auto import Choice, choose_method
 from moe_ft.methods.warm_up import WarmUp, connect
+from moe_ft.overlay.config import OverlayConfig
 from moe_ft.overlay.model import OverlayModel, overlay_model_of
 from moe_ft.progress import DECODING_WORK, begin_phase, say
 from moe_ft.report.schema import WarmUpFigures
@@ -28,7 +31,7 @@ from moe_ft.retention.readings import ReplayReadings, read_replay
 from moe_ft.retention.replay import gather_replay
 from moe_ft.settings import RetentionSettings
 
-PROBE_TOKENS = 512
+_EXAMPLES_SEARCHED = 2048
 _WARM_UP_WORK = 6  # passes over its sample, with the fitting
 
 
@@ -93,6 +96,7 @@ def warm_up_early(
 ) -> WarmUpFigures:
     """Warm up before there is a trainer. If its run needs other replay, `prepare` warms up again on that."""
     _early_warm_ups.pop(model, None)
+    model.unmerge_adapter()
     _restart_experts(model)
     model.reference.forget()
     replay = _replay(model, job, settings, sources)
@@ -108,8 +112,10 @@ def _prepare_overlay(
     config, reference = model.overlay.config, model.reference
     early = _early_warm_ups.pop(model, None)
     early = early if early and early.result == _expert_sums(model) else None
-    has_preference_trainer = reference.is_pending
+    has_preference_trainer = compat.REFERENCE_ADAPTER in model.peft_config
+    model.unmerge_adapter()
     model.overlay.draw_low_rank(job.seed)
+    new_tokens = _make_room_for_tokens(model, job, start)
     if start.checkpoint:
         reference.load(start.checkpoint)
     else:
@@ -122,6 +128,9 @@ def _prepare_overlay(
         say("Warming up again, on this run's own replay.")
         _restart_experts(model)
     readings = _still_valid(early, model, settings) or _read(model, replay, settings)
+    if new_tokens:
+        say(f"Fitting the output rows of untrained tokens: {job.encoder.tokens.decode(new_tokens)}")
+        token_rows.fit_rows(model, new_tokens, _taught(job), readings.anchor.states if readings else [])
 
     warm_up_job, warm_up_settings = (early.job, early.settings) if early else (job, settings)
     observed, choice, figures = None, start.choice, early.figures if early else start.warm_up
@@ -143,6 +152,23 @@ def _prepare_overlay(
         reference.is_pending = True
         reference.take(only_warmed_up=reference.anchors_to_base)
     return Plan(_callbacks(job, settings, readings), len(replay), choice, figures)
+
+
+def _taught(job: Job) -> list[Example]:
+    return list(job.examples.preferred().shuffled()[:_EXAMPLES_SEARCHED])
+
+
+def _make_room_for_tokens(model: OverlayModel, job: Job, start: Start) -> list[int]:
+    """Returns the tokens whose rows are still to be fitted."""
+    if start.checkpoint:
+        if model.overlay.head_name in OverlayConfig.read(start.checkpoint).copies:
+            token_rows.copy_head(model)
+        return []
+    added = list(job.encoder.tokenizer.get_added_vocab().values())
+    tokens = token_rows.untrained_tokens(model, _taught(job), added) if job.has_answers else []
+    if tokens:
+        token_rows.copy_head(model)
+    return tokens
 
 
 def _given_sources(job: Job, settings: RetentionSettings) -> list[Examples]:
@@ -201,7 +227,7 @@ def _callbacks(job: Job, settings: RetentionSettings, readings: ReplayReadings |
         anchor = AnchorCallback.for_job(job, readings.anchor, settings.anchor_weight)
         chosen.append(anchor)
         if settings.max_forgetting:
-            probe = job.sample(PROBE_TOKENS)
+            probe = job.probe(CHECKS)
             chosen.append(ForgettingBudgetCallback(settings.max_forgetting, anchor, readings.held_out, probe))
     if readings and readings.router_inputs:
         chosen.append(SilenceCallback(readings.router_inputs))

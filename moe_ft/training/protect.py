@@ -6,11 +6,17 @@ from functools import wraps
 from pathlib import Path
 from typing import TypeVar, cast
 
+import datasets
+from peft import PeftModel
 from peft.tuners.lora import LoraLayer
+from torch.utils.data import IterableDataset
 from transformers import PreTrainedTokenizerBase, Trainer
 from transformers.trainer_utils import TrainOutput, get_last_checkpoint
 
+from moe_ft import compat
 from moe_ft.anatomy.layers import stock_model
+from moe_ft.callbacks import AnchorCallback, ShieldCallback, SilenceCallback
+from moe_ft.data.foreign import rereadable
 from moe_ft.engine.state import set_token_budget
 from moe_ft.errors import UserError
 from moe_ft.overlay.model import overlay_model_of
@@ -32,7 +38,8 @@ def protect(trainer: AnyTrainer, **options: object) -> AnyTrainer:
     known = [item.name for item in fields(RetentionSettings)]
     if unknown := sorted(set(options) - set(known)):
         raise UserError(f"protect has no option {unknown[0]}. Its options are {', '.join(known)}.")
-    settings = replace(RetentionSettings(), **options)  # type: ignore[arg-type]
+    given = {name: value for name, value in options.items() if value is not None}
+    settings = replace(RetentionSettings(), **given)  # type: ignore[arg-type]
     settings.check()
     _require_supported(trainer, settings)
     train: Callable[..., TrainOutput] = trainer.train
@@ -75,6 +82,20 @@ def _prepare(trainer: Trainer, settings: RetentionSettings, resume: str | bool |
     assert model is not None  # model_init has been refused
     tokenizer = cast(PreTrainedTokenizerBase, trainer.processing_class)  # or a processor, which Encoder looks into
     checkpoint = get_last_checkpoint(args.output_dir) if resume is True else resume
+    if checkpoint and not isinstance(model, PeftModel) and compat.weight_conversions(stock_model(model)):
+        raise UserError(
+            "Trainer cannot resume a full fine-tune of this family: it saves the experts under other names, and then "
+            "skips them. Start from the checkpoint with from_pretrained, or train MoEAdapter(...).train_everything()."
+        )
+    for callback in trainer.callback_handler.callbacks:
+        if isinstance(callback, AnchorCallback | ShieldCallback | SilenceCallback):
+            raise UserError(
+                f"protect adds its own {type(callback).__name__}. Remove yours, and give protect its options."
+            )
+    if isinstance(trainer.train_dataset, IterableDataset) and not isinstance(
+        trainer.train_dataset, datasets.IterableDataset
+    ):
+        trainer.train_dataset = rereadable(trainer.train_dataset)
     *_, steps = trainer.set_initial_training_values(args, trainer.get_train_dataloader())
     job = Job.of_trainer(trainer.train_dataset, tokenizer, trainer.data_collator, args, steps)
     wrapped = overlay_model_of(model)

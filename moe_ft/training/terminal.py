@@ -4,7 +4,7 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 
 from moe_ft.progress import begin_phase, count_steps, say, time_left
 
-_WIDTH = 10
+_WIDTH = 9  # so that the widest line fits 80 columns
 # Key in the logs: title and format. Everything else is in metrics.jsonl.
 _COLUMNS = {
     "loss": ("loss", ".4f"),
@@ -16,6 +16,7 @@ _COLUMNS = {
 }
 _OCCASIONAL = {
     "eval_loss": "evaluation loss",
+    "held_out_loss": "held-out loss",
     "forgetting/mean": "forgetting",
     "forgetting/held_out_replay": "KL on held-out replay",
 }

@@ -15,6 +15,7 @@ from transformers.trainer_utils import PredictionOutput
 
 from moe_ft import ranks
 from moe_ft.anatomy.layers import ModelLike
+from moe_ft.callbacks.best_step import CHECKS, BestStepCallback
 from moe_ft.data.examples import Examples
 from moe_ft.data.mix import load_data
 from moe_ft.data.sources import Source, several_sources
@@ -30,6 +31,17 @@ from moe_ft.training.memory_plan import LoadedPlan
 from moe_ft.training.overlay_trainer import OverlayTrainer
 
 Inputs = dict[str, list[Example]]
+
+
+def _watchers(job: Job, args: MoETrainingArguments) -> list[BestStepCallback]:
+    # A budget makes its own choice of step, by the same loss, and so does Trainer when it is asked to.
+    goes_back = args.keep_best_step and not (args.max_forgetting or args.load_best_model_at_end)
+    if not job.held_out:
+        if args.early_stopping_patience:
+            raise UserError("early_stopping_patience needs held-out rows. Give evaluation data.")
+        return []
+    watches = goes_back or args.early_stopping_patience
+    return [BestStepCallback(job.probe(CHECKS), args.early_stopping_patience, goes_back)] if watches else []
 
 
 class MoETrainer(OverlayTrainer):
@@ -63,14 +75,14 @@ class MoETrainer(OverlayTrainer):
             encoder = encoder_for(processing_class, args, length_limit(wrapped.config, LoadedPlan(wrapped, args).fits))
             data = load_data(encoder, sources, evaluation=eval_dataset)
             check_data(args, data.train.row_count, has_eval_data=data.test is not None)
-            job, test = job_for(data.train, encoder, args, measured=[data.test] if data.test else []), data.test
+            job, test = job_for(data.train, encoder, args, held_out=data.test), data.test
         else:
             test = None if eval_dataset is None else job.encoder.load(eval_dataset)
         super().__init__(
             wrapped,
             args,
             job,
-            callbacks or (),
+            [*_watchers(job, args), *(callbacks or ())],
             train_dataset=job.examples,
             eval_dataset=test,
             processing_class=job.encoder.tokenizer if args.chat_template else processing_class,

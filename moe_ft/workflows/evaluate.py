@@ -22,6 +22,7 @@ from moe_ft.evaluation.harness import NEW_DOMAIN, Harness
 from moe_ft.evaluation.inspection import inspect_routing
 from moe_ft.evaluation.metric import load_metric
 from moe_ft.evaluation.quantization import quantization_effect
+from moe_ft.evaluation.skills import USUAL_REQUESTS
 from moe_ft.evaluation.tasks import Tasks
 from moe_ft.example import take_tokens
 from moe_ft.files import read_json, real_path
@@ -51,6 +52,7 @@ def make_harness(
         raise UserError(f"Give that original domain a name other than {NEW_DOMAIN!r}.")
     if new is not None and new.row_count > settings.eval_rows:
         new = new.shuffled().select_rows(np.arange(settings.eval_rows))
+    requests = USUAL_REQUESTS if settings.skill_requests is None else settings.skill_requests
     return Harness(
         encoder,
         new,
@@ -59,6 +61,7 @@ def make_harness(
         settings.sample_answers,
         {name: load_metric(name) for name in settings.metrics},
         Tasks(settings.tasks, settings.task_limit) if settings.tasks else None,
+        requests if encoder.tokenizer.chat_template else 0,
     )
 
 
@@ -112,7 +115,7 @@ def evaluate_saved(
     encoder = _encoder(load, data, checkpoint)
     domains = run.domains()
     own = domains.popitem()[1] if domains else {}
-    new = own.get("test")
+    new = own.get("judged") or own.get("test")
     if settings.eval_data:
         new = encoder.load(settings.eval_data, True, detect_objective([settings.eval_data], encoder.columns))
     if settings.metrics and not new:

@@ -9,7 +9,7 @@ from transformers import PreTrainedModel, TrainerCallback, set_seed
 from transformers.utils import CHAT_TEMPLATE_FILE
 
 from moe_ft import ranks
-from moe_ft.callbacks import ForgettingBudgetCallback, RoutingMonitorCallback
+from moe_ft.callbacks import BestStepCallback, ForgettingBudgetCallback, RoutingMonitorCallback
 from moe_ft.callbacks.base import METRICS_FILE
 from moe_ft.data.examples import Examples
 from moe_ft.data.mix import load_data
@@ -19,6 +19,7 @@ from moe_ft.engine.runner import Runner
 from moe_ft.engine.state import set_token_budget
 from moe_ft.errors import UserError
 from moe_ft.evaluation.harness import hit_rates
+from moe_ft.evaluation.skills import requests_within
 from moe_ft.files import PathLike, json_or_none, real_path, remove, staging_path, write_json
 from moe_ft.first_rank import on_first_rank
 from moe_ft.loading import load_model, load_served_tokenizer, load_trained
@@ -98,9 +99,11 @@ class Run:
         self.harness = make_harness(settings, self.encoder, test, self.earlier) if settings.report else None
         if self.harness and self.data.test_is_by_source and len(self.data.parts) > 1:
             self.harness.source_names = [part.name for part in self.data.parts]
-        measured = [*(self.harness.original.values() if self.harness else ()), *filter(None, [test])]
+        measured = list(self.harness.original.values()) if self.harness else []
         replayed = [parts["train"] for parts in self.earlier.values() if "train" in parts]
-        self.job = job_for(train, self.encoder, args, replayed, measured)
+        self.job = job_for(train, self.encoder, args, replayed, measured, test)
+        if self.harness and self.harness.skill_requests and settings.skill_requests is None:
+            self.harness.skill_requests = requests_within(sum(self._work_before_report().values()))
         self._require_memory(planner)
         self.destination = hub.check_access(hub_destination(args)) if args.push_to_hub else None
 
@@ -114,11 +117,13 @@ class Run:
         if not plan.fits:
             raise UserError(plan.advice + advice)
 
-    def _expected_work(self) -> dict[str, float]:
+    def _work_before_report(self) -> dict[str, float]:
         warms_up = "plugin" in candidate_method(self.settings, self.retains)
-        training = training_work(self.job, self.retains)
-        work = {"Loading": 0.0} | expected_work(self.job, self.args.retention(), warms_up) | training
-        return work | ({"Report": self.harness.expected_work} if self.harness else {})
+        training = training_work(self.job, self.retains, self.objective != "sft")
+        return {"Loading": 0.0} | expected_work(self.job, self.args.retention(), warms_up) | training
+
+    def _expected_work(self) -> dict[str, float]:
+        return self._work_before_report() | ({"Report": self.harness.expected_work} if self.harness else {})
 
     def _outputs(self) -> list[str]:
         """What this run writes besides checkpoints, so that a user's file of such a name is noticed at the start."""
@@ -231,6 +236,8 @@ class Run:
     def _keep_domains(self) -> None:
         preferred = {"train": self.data.train.preferred(), "test": self.data.test and self.data.test.preferred()}
         own = {part: examples for part, examples in preferred.items() if examples}
+        if self.data.test and self.objective != "sft":
+            own["judged"] = self.data.test
         name = self.settings.domain_name or self.output.home.path.absolute().name
         if name in self.earlier:
             name = f"{name} ({len(self.earlier) + 1})"
@@ -312,6 +319,7 @@ class Run:
             "tokens": state.num_input_tokens_seen,
             "first_step": trainer.first_step,
             "steps": state.global_step,
+            "best_step": watcher.ending_step if (watcher := _find(trainer, BestStepCallback)) else None,
             "final_loss": losses[-1] if losses else None,
             "peak_memory_bytes": max(ranks.from_all(hardware.peak_memory(self.args.device))),
             "trainable_parameters": trainer.get_num_trainable_parameters(),

@@ -5,6 +5,9 @@ from functools import partial
 import pytest
 from transformers import AutoModelForCausalLM
 
+from moe_ft import UserError
+from moe_ft.data.encoder import Encoder
+from moe_ft.data.mix import load_data
 from tests.conftest import cli, train_flags
 from tests.tiny import chat_rows, write_rows
 from tests.training import faults
@@ -12,6 +15,7 @@ from tests.training.processes import run
 from tests.training.runs import RESUME, assert_identical
 
 PAIRS = [{"prompt": row["prompt"], "chosen": "yes", "rejected": "no"} for row in chat_rows()]
+MORE_PAIRS = [{"prompt": row["prompt"], "chosen": "yes", "rejected": "no"} for row in chat_rows(42, seed=1)]
 RATED = [
     {"prompt": row["prompt"], "completion": ("no", "yes")[n % 3 > 0], "label": n % 3 > 0}
     for n, row in enumerate(chat_rows(90))
@@ -24,7 +28,7 @@ def pairs(tmp_path):
     return write_rows(tmp_path / "pairs.jsonl", PAIRS)
 
 
-@pytest.mark.parametrize("rows, objective", [(PAIRS, "dpo"), (RATED, "kto")])
+@pytest.mark.parametrize("rows, objective", [(PAIRS + MORE_PAIRS, "dpo"), (RATED, "kto")])
 def test_preferences_are_recognised_learned_reported_and_exported(rows, objective, train, tmp_path, capsys):
     data = write_rows(tmp_path / "rows.jsonl", rows)
     report = train(tmp_path / "run", LEARN, "--max_steps 10 --eval_strategy steps --eval_steps 5", data=data)
@@ -36,10 +40,23 @@ def test_preferences_are_recognised_learned_reported_and_exported(rows, objectiv
     assert not list((tmp_path / "run").rglob("README.md")) + list((tmp_path / "run").rglob("training_args.bin"))
     assert cli("export", tmp_path / "run", "--to", tmp_path / "export") == 0
     assert AutoModelForCausalLM.from_pretrained(tmp_path / "export").config.num_local_experts == 8
-    assert (
-        cli("eval --model", tmp_path / "run", "--eval_data", data, "--eval_tokens 50 --output_dir", tmp_path / "e") == 0
-    )
-    assert json.loads((tmp_path / "e/report.json").read_text())["preference"]["accuracy"] == 1
+    for name, flags in (("own", []), ("given", ["--eval_data", data])):
+        quick = "--eval_tokens 50 --skill_requests 0 --output_dir"
+        assert cli("eval --model", tmp_path / "run", *flags, quick, tmp_path / name) == 0
+        figures = json.loads((tmp_path / name / "report.json").read_text())["preference"]
+        assert figures["accuracy"] == 1 and figures["count"] == (len(rows) if flags else report["preference"]["count"])
+
+
+@pytest.mark.parametrize("rows", [PAIRS, [*RATED[1::3], RATED[0], RATED[3]]])
+def test_kto_is_evaluated_on_both_kinds_and_on_unseen_prompts(rows, tokenizer):
+    data = load_data(Encoder(tokenizer), [rows], most_held_out=100, objective="kto")
+    trained, held = ({e.ids[: e.last_answer.start].tobytes() for e in part} for part in (data.train, data.test))
+    assert not trained & held and set(data.test.desirable) == {True, False} and len(trained) > 5 * len(held)
+
+
+def test_a_judges_rationale_goes_into_neither_answer(tokenizer):
+    with pytest.raises(UserError, match="--ignore_columns rationale"):
+        Encoder(tokenizer).load([PAIRS[0] | {"rationale": "The first wins."}], objective="dpo")
 
 
 def test_dpo_after_a_run_starts_from_a_margin_of_zero(finished_run, pairs, train, tmp_path):

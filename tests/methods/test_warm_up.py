@@ -7,6 +7,7 @@ from moe_ft.engine.runner import Runner
 from moe_ft.methods.presets import top_experts
 from moe_ft.retention import replay as replay_module
 from moe_ft.retention.job import Job
+from moe_ft.retention.sampling import BroadSample
 from moe_ft.routing.usage import measure_usage
 from moe_ft.settings import RetentionSettings
 from moe_ft.training.prepare import prepare
@@ -26,7 +27,9 @@ def replay_is(monkeypatch, tokenizer):
     """A random model writes noise, so ordinary text stands in for its samples."""
 
     def use(rows):
-        monkeypatch.setattr(replay_module, "sample_replay", lambda *_: list(load_examples(rows, tokenizer)))
+        monkeypatch.setattr(
+            replay_module, "broad_sample", lambda *_: BroadSample(list(load_examples(rows, tokenizer)), [], [])
+        )
         monkeypatch.setattr(replay_module, "unlike", lambda replay, _: replay)
 
     use(OLD)

@@ -1,10 +1,12 @@
 import json
+import re
 import shutil
 
 import numpy as np
 import pytest
 from playwright.sync_api import sync_playwright
 
+from moe_ft.report import tables
 from moe_ft.report.page import write_report
 from tests.conftest import cli
 
@@ -46,7 +48,7 @@ def test_in_a_browser_the_page_is_offline_and_text_stays_text(report, tmp_path):
         page.goto((tmp_path / "report.html").as_uri())
         text = page.inner_text("body")
         assert text.count(MARKUP) >= 3 and page.title() != "1"
-        assert text.index("the new domain: loss went") < text.index("Loss before")
+        assert text.index("held-out examples, loss went") < text.index("Loss before")
         assert page.evaluate("document.images.length > 8 && [...document.images].every(image => image.naturalWidth)")
         assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
     assert [url for url in requests if not url.startswith("data:")] == [(tmp_path / "report.html").as_uri()]
@@ -61,3 +63,21 @@ def test_new_experts_traffic_is_shown_for_a_run_and_for_its_export(finished_run,
         firing, picks = np.array(routing["plugin_firing"]), 2 * np.array(routing["after"])[:, 8:]  # top-2 of 8 + 2
         assert firing.any() and (picks.max(1) - 1e-4 <= firing).all() and (firing <= picks.sum(1) + 1e-4).all()
         assert "Tokens that pick a new expert" in (folder / "report.html").read_text()
+
+
+def test_answers_that_got_worse_come_first_and_heat_maps_are_folded(report, tmp_path):
+    report["worse_answers"] = [{"skill": "formats", "request": "Ask", "before": "Right", "after": MARKUP}]
+    write_report(report, tmp_path)
+    page = (tmp_path / "report.html").read_text()
+    assert page.index("Answers that got worse") < page.index("Loss before") and MARKUP not in page
+    assert (
+        page.index("<details>") < page.index('class="heat"') <= page.rindex('class="heat"') < page.index("</details>")
+    )
+
+
+def test_no_figure_is_split_in_a_narrow_terminal(report, monkeypatch, capsys):
+    monkeypatch.setenv("FORCE_COLOR", "1"), monkeypatch.setenv("COLUMNS", "80"), monkeypatch.setenv("TERM", "xterm")
+    rows = tables.figure_rows(report)
+    tables.print_rows(rows)
+    printed = re.sub(r"\x1b\[\d*m", "", capsys.readouterr().out)
+    assert max(map(len, printed.splitlines())) <= 80 and all(cell in printed for row in rows for cell in row)

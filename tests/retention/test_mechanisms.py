@@ -8,13 +8,11 @@ from transformers import AutoModelForCausalLM, set_seed
 from moe_ft import MoEAdapter, MoETrainer, MoETrainingArguments, load_model, measure_forgetting, protect
 from moe_ft.callbacks import ShieldCallback, SilenceCallback
 from moe_ft.engine.runner import Runner
-from moe_ft.example import Example
 from moe_ft.retention.lora_pairs import lora_pairs
-from moe_ft.retention.teacher import Teacher
 from moe_ft.training.prepare import Start
 from tests.callbacks.trainers import make_trainer
 from tests.skilled import language_rows
-from tests.tiny import chat_rows, random_examples, tiny_model, tiny_tokenizer
+from tests.tiny import chat_rows, tiny_tokenizer
 
 KNOWN = language_rows(40, seed=1)
 REPLAY = {"replay_tokens": 2000}
@@ -138,9 +136,3 @@ def test_rows_learn_at_a_tenth_of_the_rate_in_any_trainer(skilled, tmp_path):
         (tensors[name] - before[name]).abs().max().item() for name in (layer.router_weight_name, layer.expert_names[0])
     ]
     assert steps == pytest.approx([1e-3, 1e-2], rel=0.01)  # Adam's first step is as large as its rate
-
-
-def test_the_starts_of_samples_in_the_new_datas_form_come_up_more_often():
-    examples = [*random_examples(4, longest=90), *(Example.of(range(3, 90)) for _ in range(2))]
-    favoured = Teacher.record(Runner(tiny_model()), examples).favouring(conversations=False).examples[len(examples) :]
-    assert [(example.has_prompt, example.label_count) for example in favoured] == [(False, 48)] * 6

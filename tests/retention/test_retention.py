@@ -8,9 +8,9 @@ from moe_ft.callbacks import AnchorCallback
 from moe_ft.data.encoder import Encoder
 from moe_ft.data.suite import built_in_suite
 from moe_ft.engine.runner import Runner
-from moe_ft.example import repeats_itself
-from moe_ft.retention import sampling
+from moe_ft.report.verdict import forgetting
 from moe_ft.retention.job import Job
+from moe_ft.retention.moments import SecondMoments
 from moe_ft.retention.replay import gather_replay
 from moe_ft.retention.selection import unlike
 from moe_ft.retention.shield import Damper
@@ -20,33 +20,6 @@ from tests.conftest import cli, train_flags
 from tests.tiny import logits, perturb, random_examples, tiny_model, write_rows
 
 DIGITS = [{"text": str(7**power)} for power in range(20, 60)]
-
-
-def test_samples_are_broad_cached_and_keyed_by_the_weights(tokenizer, monkeypatch):
-    runner, encoder = Runner(tiny_model()), Encoder(tokenizer)
-    samples = sampling.sample_replay(runner, encoder, 1500, "one")
-    assert {sample.has_prompt or tokenizer.decode(sample.ids).startswith("<|user|>") for sample in samples} == {
-        True,
-        False,
-    }
-    assert not any(repeats_itself(sample.ids.tolist()) for sample in samples)
-    monkeypatch.delattr(sampling, "_write")
-    assert [s.ids.tolist() for s in sampling.sample_replay(runner, encoder, 1500, "one")] == [
-        s.ids.tolist() for s in samples
-    ]
-    with pytest.raises(NameError):
-        sampling.sample_replay(runner, encoder, 1500, "another")
-
-
-def test_thinking_and_tools_are_sampled_where_the_template_has_them(tokenizer):
-    tokenizer.chat_template = (
-        "{% if tools %}TOOLS{% endif %}" + tokenizer.chat_template + "{% if enable_thinking %}THINK{% endif %}"
-    )
-    texts = [
-        tokenizer.decode(s.ids) for s in sampling.sample_replay(Runner(tiny_model()), Encoder(tokenizer), 2000, "x")
-    ]
-    assert any("TOOLS" in text for text in texts)
-    assert {"THINK" in text for text in texts if "<|assistant|>" in text} == {True, False}
 
 
 def test_replay_grows_with_the_run(tokenizer):
@@ -94,23 +67,39 @@ def test_the_anchor_works_in_a_stock_trainer(tokenizer, tmp_path):
 
 def test_the_damper_spares_quiet_directions():
     samples = torch.randn(4000, 8, generator=torch.Generator().manual_seed(0)) * torch.tensor([30.0, *[1] * 7])
-    gains = Damper.fit(samples)(torch.eye(8)).diagonal()
+    moments = SecondMoments(8, samples.device)
+    moments.add(samples)
+    gains = Damper.fit(moments)(torch.eye(8)).diagonal()
     assert gains[0] < 0.2 and gains[1:].min() > 0.9
 
 
 def test_the_budget_is_kept(train, tmp_path):
-    flags = "--method lora --max_steps 24 --learning_rate 3e-3"
+    flags = "--method lora --max_steps 24 --learning_rate 1e-2"
     free = train(tmp_path / "free", flags, "--max_forgetting 100")["training"]["budget"]
-    limit = 0.55 * free["kl"]
+    limit = free["kl"] / 3
     tight = train(tmp_path / "tight", flags, f"--max_forgetting {limit}")
     assert tight["training"]["budget"]["met"] and tight["training"]["budget"]["kl"] <= limit
     # The anchor was steered, so even the last step forgot less.
     assert tight["history"][-2]["forgetting/held_out_replay"] < 0.75 * free["kl"]
 
 
-def test_an_impossible_budget_is_said(train, tmp_path, capsys):
-    assert not train(tmp_path, "--method lora --max_forgetting 1e-12")["training"]["budget"]["met"]
-    assert "No checkpoint that learned something" in capsys.readouterr().out
+@pytest.mark.parametrize("method", ["lora", "plugin", "full"])
+def test_an_update_is_scaled_back_where_steering_is_not_enough(method, train, skilled, tmp_path, capsys):
+    flags = f"--method {method} --max_steps 2 --learning_rate 3e-2 --max_forgetting"
+    free = train(tmp_path / "free", flags, "100", model=skilled)
+    limit = min(entry["forgetting/held_out_replay"] for entry in free["history"][:2]) / 4
+    tight = train(tmp_path / "tight", flags, str(limit), model=skilled)
+    budget = tight["training"]["budget"]
+    assert (
+        0 < budget["scale"] < 1 and 0.5 * limit < budget["kl"] <= limit and "% of its update" in capsys.readouterr().err
+    )
+    assert tight["new"]["nll_after"] == pytest.approx(budget["loss"]) != budget["unscaled_loss"]  # it was saved so
+
+
+def test_an_impossible_budget_holds_and_is_said(train, tmp_path, capsys):
+    report = train(tmp_path, "--method lora --max_forgetting 1e-12")
+    assert not report["training"]["budget"]["met"] and report["verdict"]["ready"] is False and forgetting(report) < 1e-6
+    assert "Nothing that it learned fits" in capsys.readouterr().out
 
 
 def test_replay_that_is_all_measured_is_refused(base, data, tmp_path, refused):

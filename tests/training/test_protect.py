@@ -4,7 +4,7 @@ from datasets import Dataset
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file
 from torch.testing import assert_close
-from transformers import set_seed
+from transformers import AutoModelForCausalLM, set_seed
 from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, KTOConfig, KTOTrainer
 from trl.generation.vllm_generation import VLLMGeneration, select_adapter_sync
 
@@ -146,3 +146,47 @@ def test_vllm_gets_the_trained_weights(family, tmp_path):
 def test_mistakes_are_named_at_once(options, cause, tmp_path):
     with pytest.raises(UserError, match=cause):
         protect(trainer_of("Trainer", peft_model(), tmp_path), **options)
+
+
+def test_evaluating_first_does_not_fix_the_reference_before_warm_up(tmp_path):
+    trainer = protect(trainer_of("DPO", MoEAdapter(tiny_model()).add_experts(2).model, tmp_path, max_steps=1), **REPLAY)
+    trainer.evaluate(trainer.train_dataset)
+    trainer.train()
+    assert logged(trainer, "rewards/margins") == pytest.approx([0], abs=1e-5)
+
+
+@pytest.mark.parametrize("count", [8, 2100])
+def test_a_stream_that_runs_only_once_loses_no_row(count, tmp_path):
+    class Once(torch.utils.data.IterableDataset):
+        rows = ({"input_ids": [3 + n // 200, 3 + n % 200, 5], "labels": [-100, -100, 5]} for n in range(count))
+
+        def __iter__(self):
+            return (row for row in self.rows)
+
+    trainer, seen = make_trainer(MoEAdapter(tiny_model()).add_lora().model, tmp_path, [], max_steps=1), []
+    trainer.train_dataset = Once()
+    trainer.compute_loss = lambda model, inputs, **_: seen.append(inputs["input_ids"]) or model(**inputs).loss
+    protect(trainer, replay=None, **REPLAY).train()
+    assert seen[0][:, :2].tolist() == [[3, 3 + n] for n in range(8)]
+
+
+def test_what_would_silently_go_wrong_is_refused(base, tmp_path):
+    own = make_trainer(MoEAdapter(tiny_model()).add_lora().model, tmp_path, [moe.AnchorCallback()])
+    with pytest.raises(UserError, match="adds its own AnchorCallback"):
+        protect(own, anchor_weight=7).train()
+    with pytest.raises(UserError, match="cannot resume a full fine-tune"):
+        protect(make_trainer(AutoModelForCausalLM.from_pretrained(base), tmp_path, [])).train(str(tmp_path))
+
+
+def test_a_merged_overlay_is_not_applied_twice_and_still_trains(tmp_path):
+    adapter = perturb(MoEAdapter(tiny_model()).add_lora())
+    expected = logits(adapter.model)
+    adapter.model.merge_adapter()
+    assert_close(logits(adapter.merge()), expected, atol=1e-5, rtol=1e-4)
+    with pytest.raises(UserError, match="drop what their LoRA learned"):
+        adapter.train_layers("last:1")
+    assert_close(logits(adapter.unfreeze_routers().model), expected)
+    adapter.model.merge_adapter()
+    trainer = protect(make_trainer(adapter.model, tmp_path, [], max_steps=1), replay="none")
+    trainer.train()
+    assert logged(trainer, "grad_norm")[0] > 0

@@ -4,6 +4,7 @@ import datetime
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
+from os.path import commonprefix
 
 from jinja2 import TemplateError
 from transformers import GenerationConfig, PreTrainedTokenizerBase
@@ -121,6 +122,15 @@ class ChatFormat:
         last = self.render(exchange).rpartition(MARK)[2]
         between = self.render([*exchange, {"role": "user", "content": MARK}]).split(MARK)
         return last, between[1] if len(between) == 3 else ""
+
+    def last_request(self, prompt: str) -> str | None:
+        """The user's last turn in a rendered prompt, or None if the template marks turns too weakly to tell."""
+        before, after = self.frame
+        opener = commonprefix([before[::-1], self._closings[1][::-1]])[::-1]
+        closer = tag[0] if (tag := self.tag.search(after)) else after
+        if not (opener.strip() and closer.strip() and opener in prompt):
+            return None
+        return prompt.rpartition(opener)[2].partition(closer)[0].strip()
 
     @cached_property
     def closes_answers(self) -> bool:

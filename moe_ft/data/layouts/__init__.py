@@ -27,7 +27,10 @@ _MEANINGFUL = re.compile(
 )
 # Beside plain text these describe it, and are no answer to it.
 _DESCRIPTIVE = re.compile(r"title|topic|subject|domain|(\w+_)?(source|date|time|year|language)")
-_NAME_YOURS = "Name yours with --text_column, --messages_column, or --prompt_column and --completion_column"
+_NAME_YOURS = (
+    "Preference pairs need `chosen` and `rejected`. "
+    "Name yours with --text_column, --messages_column, or --prompt_column and --completion_column"
+)
 
 
 @dataclass(frozen=True)

@@ -47,7 +47,8 @@ def complete(turns: list[Turn], row: Fields, is_pair: bool = False) -> Conversat
     options = _template_variables(row)
     tools = read_tools(row) or read_tools(Fields({"tools": options.pop("tools", None)}))
     documents = tuple(map(_document, listed(row.take_json("documents") or options.pop("documents", None))))
-    endings[0] = _with_reasoning(endings[0], row)
+    if len(endings) == 1:  # beside a pair, such a column is the judge's and belongs to neither answer
+        endings[0] = _with_reasoning(endings[0], row)
 
     def conversation(own: list[Turn]) -> Conversation:
         said = "\n".join(turn.content for turn in own if turn.role != "assistant")

@@ -38,6 +38,7 @@ def objective_rules(objective: str, args: MoETrainingArguments) -> list[Idle]:
     under = f"under the objective {objective}"
     return [
         Idle("beta", objective == "sft", f"{under}; it is for dpo and kto"),
+        Idle("early_stopping_patience", objective != "sft", f"{under}; it is for sft"),
         Idle("train_sampling_strategy data_seed", objective == "kto", f"{under}, which shuffles once by --seed"),
         Idle("train_sampling_strategy", objective == "dpo" and args.train_sampling_strategy != "sequential", under),
     ]
@@ -58,11 +59,17 @@ def run_rules(settings: RunSettings, args: MoETrainingArguments) -> list[Idle]:
         *method_rules(settings, retains=args.replay != "none"),
         revision_rule(settings.model),
         Idle("original_data eval_tokens eval_rows metrics tasks task_limit", no_report, "with --report false"),
+        Idle("skill_requests", no_report and bool(settings.skill_requests), "with --report false"),
         Idle("sample_answers", no_report and settings.sample_answers > 0, "with --report false"),
         Idle(
             "eval_data do_eval",
-            no_report and not args.evaluates_in_training,
+            no_report and not (args.evaluates_in_training or args.early_stopping_patience),
             "with --report false and no --eval_strategy",
+        ),
+        Idle(
+            "early_stopping_patience",
+            no_report and not settings.eval_data,
+            "with --report false, which holds no rows out",
         ),
         task_rule(settings),
         Idle("hub_model_id hub_revision hub_strategy hub_format", not args.push_to_hub, "without --push_to_hub"),

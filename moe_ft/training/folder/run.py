@@ -1,12 +1,15 @@
 """The files of a run: its settings, its notes, its checkpoints and its private samples."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypedDict, Unpack
 
+import numpy as np
 import yaml
 from transformers.utils import CHAT_TEMPLATE_FILE
 
+from moe_ft.data.conversation import Json
 from moe_ft.data.examples import Examples
 from moe_ft.errors import UserError, first_line
 from moe_ft.example import Example, take_tokens
@@ -111,18 +114,31 @@ class RunFolder:
     def keep_domains(self, domains: dict[str, dict[str, Examples]]) -> None:
         """Token ids from each domain's `train` and `test` parts, for later runs to replay and to measure."""
         kept = {
-            name: {
-                part: [e.to_row() for e in take_tokens(examples.shuffled(), _DOMAIN_SAMPLE_TOKENS)]
-                for part, examples in parts.items()
-            }
-            for name, parts in domains.items()
+            name: {part: _sample_rows(examples) for part, examples in parts.items()} for name, parts in domains.items()
         }
         self._write_private(DOMAINS_FILE, kept, indent=None)
 
     def domains(self) -> dict[str, dict[str, Examples]]:
         file = self.path / DOMAINS_FILE
         kept = read_json(file) if file.exists() else {}
-        return {
-            name: {part: Examples.store(map(Example.from_row, rows)) for part, rows in parts.items()}
-            for name, parts in kept.items()
-        }
+        return {name: {part: _examples_of(rows) for part, rows in parts.items()} for name, parts in kept.items()}
+
+
+def _sample_rows(examples: Examples) -> list[dict[str, Json]]:
+    """Whole rows, so that a pair stays a pair."""
+    examples = examples.shuffled()
+    bounds = examples.row_bounds
+    count = bounds[np.searchsorted(bounds, len(take_tokens(examples, _DOMAIN_SAMPLE_TOKENS)))]
+    return [
+        {**example.to_row(), "desirable": example.desirable, "opens_row": place in bounds}
+        for place, example in enumerate(examples[:count])
+    ]
+
+
+def _examples_of(saved: list[dict[str, Json]]) -> Examples:
+    rows: list[list[Example]] = []
+    for entry in saved:
+        if entry.get("opens_row", True):
+            rows.append([])
+        rows[-1].append(replace(Example.from_row(entry), desirable=entry.get("desirable", True)))
+    return Examples.store_rows(rows)

@@ -7,7 +7,7 @@ from typing import Any
 from transformers.trainer import TRAINER_STATE_NAME
 
 from moe_ft.callbacks.base import METRICS_FILE
-from moe_ft.callbacks.budget import BUDGET_FOLDER
+from moe_ft.callbacks.snapshots import BUDGET_FOLDER
 from moe_ft.files import json_or_none
 from moe_ft.overlay.config import CONFIG_FILE, PEFT_TYPE
 from moe_ft.ownership import read_record

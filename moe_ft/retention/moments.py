@@ -1,0 +1,40 @@
+"""The main directions of a stream of rows, from running sums whose size does not depend on the stream's."""
+
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from moe_ft import ranks
+
+SKETCH_WIDTH = 1024  # twice the axes that are wanted of it
+
+
+@lru_cache(maxsize=4)
+def _probes(width: int, device: torch.device) -> Tensor:
+    """Orthonormal, and the same on every rank."""
+    draws = torch.randn(width, SKETCH_WIDTH, generator=torch.Generator().manual_seed(0))
+    return torch.linalg.qr(draws).Q.to(device)
+
+
+class SecondMoments:
+    """X^T X of all rows so far. For wide rows it is kept times fixed random probes, which is a Nyström sketch."""
+
+    def __init__(self, width: int, device: torch.device) -> None:
+        self.is_exact = width <= SKETCH_WIDTH
+        self.sums = torch.zeros(width, min(width, SKETCH_WIDTH), device=device)
+
+    def add(self, rows: Tensor) -> None:
+        rows = rows.detach().float()
+        self.sums.addmm_(rows.T, rows if self.is_exact else rows @ _probes(rows.shape[1], rows.device))
+
+    def spectrum(self) -> tuple[Tensor, Tensor]:
+        """Rising variances and their axes, over the rows of all ranks."""
+        sums = ranks.summed(self.sums)
+        if self.is_exact:
+            return torch.linalg.eigh(sums)
+        sums = sums.double()
+        sizes, turns = torch.linalg.eigh(_probes(len(sums), sums.device).double().T @ sums)
+        factor = sums @ turns / sizes.clamp(min=1e-7 * sizes[-1] + 1e-30).sqrt()  # factor @ factor.T is about X^T X
+        axes, deviations, _ = torch.linalg.svd(factor.float(), full_matrices=False)
+        return deviations.square().flip(0), axes.flip(1)

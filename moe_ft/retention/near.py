@@ -1,0 +1,30 @@
+"""The new data's own inputs under other requests, answered by the base.
+
+A new task spreads first to whatever looks like its inputs, and no broad sample comes close enough to stop that.
+"""
+
+from collections.abc import Sequence
+from itertools import cycle
+
+from moe_ft.retention.sampling import KINDS, BroadSample, Sample, answer_to, count_of, samples_of, user
+from moe_ft.retention.writer import Ask, Writer
+
+_CHARACTERS_A_TOKEN = 4
+_ASK_TOKENS = 40  # the instruction and the answer
+
+
+def near_samples(writer: Writer, broad: BroadSample, inputs: Sequence[str], tokens: int) -> list[Sample]:
+    asks: list[Ask] = []
+    budget = tokens * KINDS["near"][0] if count_of("near", tokens) else 0
+    for number, (text, instruction) in enumerate(zip(inputs, cycle(broad.instructions))):
+        if budget <= 0:
+            break
+        budget -= _ASK_TOKENS + len(text) / _CHARACTERS_A_TOKEN
+        before, after = user(f"{instruction}:", text), user(text, _about_the_above(instruction))
+        history = broad.exchanges[number % len(broad.exchanges)] if broad.exchanges and number % 5 == 4 else ()
+        asks.append(answer_to("near", number // 2, *history, after if number % 2 else before))
+    return samples_of(writer.write(asks, "Answering other requests about the new data", private=True))
+
+
+def _about_the_above(instruction: str) -> str:
+    return instruction.replace("following", "above").replace("below", "above")

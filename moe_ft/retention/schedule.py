@@ -1,0 +1,43 @@
+"""Chooses which replay samples the anchor sees next: more often those that have drifted."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from moe_ft.example import Example, shared_length
+from moe_ft.retention.sampling import kind_of
+
+_EVEN_SHARE = 0.5  # of the draws, so that drift is noticed wherever it starts
+_MOST_DRIFT = 20.0  # times the mean, so that one sample cannot take every draw
+_MEMORY = 0.6  # how much of a kind's drift outlasts a new reading of it
+_EXAMPLES_COMPARED = 64
+
+
+class Schedule:
+    """A sample's drift is the mean of its own last KL and its kind's recent KL, since most are seen only once."""
+
+    def __init__(self, examples: Sequence[Example]) -> None:
+        self.kinds = [kind_of(example) for example in examples]
+        chats = [example.ids for example in examples if example.has_prompt][:_EXAMPLES_COMPARED]
+        shared = int(np.median([shared_length(ids, chats[0]) for ids in chats])) if len(chats) > 2 else 0
+        # The tokens that a pass computes. Most conversations share a start, which it computes once.
+        self.costs = [max(len(example) - shared * example.has_prompt, example.label_count) for example in examples]
+
+    def note(self, drift: dict[str, float], readings: dict[int, float]) -> None:
+        """`drift` is keyed by kinds and by samples' places."""
+        drift.update({str(place): kl for place, kl in readings.items()})
+        for kind in {self.kinds[place] for place in readings}:
+            kl = float(np.mean([kl for place, kl in readings.items() if self.kinds[place] == kind]))
+            drift[kind] = _MEMORY * drift.get(kind, kl) + (1 - _MEMORY) * kl
+
+    def draw(self, drift: dict[str, float], tokens: float, rng: np.random.Generator) -> list[int]:
+        """Distinct samples that together cost about `tokens`."""
+        unseen = max((drift[kind] for kind in set(self.kinds) if kind in drift), default=1.0)
+        of_kinds = np.array([drift.get(kind, unseen) for kind in self.kinds])
+        own = np.array([drift.get(str(place), usual) for place, usual in enumerate(of_kinds)])
+        expected = np.nan_to_num((own + of_kinds) / 2, posinf=0).clip(min=1e-12)
+        expected = expected.clip(max=_MOST_DRIFT * expected.mean())
+        chances = _EVEN_SHARE / len(expected) + (1 - _EVEN_SHARE) * expected / expected.sum()
+        order = np.argsort(rng.exponential(size=len(chances)) / chances)
+        count = np.searchsorted(np.cumsum(np.take(self.costs, order)), tokens) + 1
+        return order[:count].tolist()

@@ -1,0 +1,44 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from moe_ft.engine.generation import Request, generate
+from moe_ft.engine.runner import Runner
+from tests.tiny import FAMILIES, VOCABULARY, tiny_model
+
+
+def requests(count=4):
+    """With one start, and prompts and limits of different lengths."""
+    rng = np.random.default_rng(0)
+    start = rng.integers(3, 250, 9)
+    prompts = [np.concatenate([start, rng.integers(3, 250, 1 + 2 * number)]) for number in range(count)]
+    return [Request(prompt, 2 + number % 3, stops=()) for number, prompt in enumerate(prompts)]
+
+
+@torch.no_grad()
+def one_at_a_time(model, request):
+    ids = request.prompt.tolist()
+    for _ in range(request.limit):
+        ids.append(int(model(input_ids=torch.tensor([ids]), use_cache=False).logits[0, -1, :VOCABULARY].argmax()))
+    return ids[len(request.prompt) :]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_batch_writes_what_each_row_would_alone(family):
+    model = tiny_model(family, initializer_range=0.2).eval()  # large weights, so that a wrong context shows
+    assert generate(Runner(model), requests(), VOCABULARY, "") == [one_at_a_time(model, one) for one in requests()]
+
+
+def test_a_row_ends_at_its_own_stop_token():
+    runner, asked = Runner(tiny_model(initializer_range=0.2)), [replace(one, limit=6) for one in requests()]
+    free = generate(runner, asked, VOCABULARY, "")
+    stopped = generate(runner, [replace(asked[0], stops={free[0][2]}), *asked[1:]], VOCABULARY, "")
+    assert stopped == [free[0][: free[0].index(free[0][2]) + 1], *free[1:]]
+
+
+def test_a_sample_depends_on_its_seed_and_not_on_its_batch():
+    runner, asked = Runner(tiny_model()), [replace(requests()[0], limit=8, seed=seed) for seed in range(3)]
+    together = generate(runner, [*requests(70), *asked], VOCABULARY, "")[70:]
+    assert together == [generate(runner, [one], VOCABULARY, "")[0] for one in asked] and together[0] != together[1]

@@ -1,0 +1,130 @@
+"""What the base writes for replay, and how often the anchor looks at each part of it."""
+
+import numpy as np
+import pytest
+import torch
+
+from moe_ft.data.encoder import Encoder
+from moe_ft.data.inputs import own_inputs
+from moe_ft.engine.runner import Runner
+from moe_ft.example import Example, repeats_itself
+from moe_ft.retention import moments, writer
+from moe_ft.retention.job import Job
+from moe_ft.retention.replay import gather_replay
+from moe_ft.retention.sampling import KINDS, Sample, answer_to, broad_sample, samples_of, user
+from moe_ft.retention.schedule import Schedule
+from moe_ft.retention.shield import Damper
+from moe_ft.retention.teacher import Teacher
+from moe_ft.retention.writer import Writer
+from tests.tiny import chat_rows, tiny_model, tiny_tokenizer
+
+
+def writer_for(tokenizer, identity="one"):
+    return Writer(Runner(tiny_model()), Encoder(tokenizer), identity)
+
+
+def test_samples_are_cached_and_keyed_by_the_weights(tokenizer, monkeypatch):
+    samples = broad_sample(writer_for(tokenizer), 1500).samples
+    assert not any(repeats_itself(sample.ids[sample.labelled].tolist()) for sample in samples)
+    monkeypatch.delattr(writer, "generate")
+    again = broad_sample(writer_for(tokenizer), 1500).samples
+    assert [sample.ids.tolist() for sample in again] == [sample.ids.tolist() for sample in samples]
+    with pytest.raises(NameError):
+        broad_sample(writer_for(tokenizer, "another"), 1500)
+
+
+def test_every_kind_is_written_and_only_answers_carry_loss(tokenizer, tmp_path, monkeypatch):
+    monkeypatch.setenv("MOE_FT_CACHE", str(tmp_path))
+    tokenizer.chat_template = (
+        "{% if tools %}{{ tools | tojson }}{% endif %}"
+        + tokenizer.chat_template
+        + "{% if enable_thinking and add_generation_prompt %}THINK{% endif %}"
+    )
+    encoder, rows = Encoder(tokenizer), [{"prompt": f"Sort: {7**n}", "completion": "odd"} for n in range(20, 60)]
+    broad_sample(Writer(Runner(tiny_model()), encoder, "unused"), 6000)
+    files = len(list(tmp_path.rglob("*.json")))
+    replay = gather_replay(tiny_model(), Job(encoder.load(rows), encoder), 6000)
+    prompts = {kind: [] for kind in KINDS}
+    for sample in replay:
+        prompts[sample.kind].append(tokenizer.decode(sample.ids[~sample.labelled]))
+    assert all(prompts.values()) and len(list(tmp_path.rglob("*.json"))) == 2 * files  # none for near replay
+    assert all(prompt.count("<|user|>") > 1 for prompt in prompts["turns"])
+    assert all("<|system|>" in prompt for prompt in prompts["system"])
+    assert len({prompt.partition("<|user|>")[0] for prompt in prompts["tools"]}) > 1
+    assert {prompt.endswith("THINK") for prompt in prompts["request"]} == {True, False}
+    assert all(any(str(7**n) in p for n in range(20, 60)) and "Sort:" not in p for p in prompts["near"])
+
+
+def test_an_answer_that_is_still_thinking_is_brought_past_it():
+    tokenizer = tiny_tokenizer()
+    tokenizer.chat_template += "{% if enable_thinking and add_generation_prompt %}<think>{% endif %}"
+    author = writer_for(tokenizer)
+    answers = author.write([answer_to("request", number, user("Why?")) for number in range(6)], "")
+    thinking = [answer for answer in answers[1::2] if not answer.ended]
+    finished = samples_of(author.past_thinking(answers, ""))
+    assert len(finished) == len(thinking) > 0
+    for sample, answer in zip(finished, thinking, strict=True):
+        labels = sample.ids[sample.labelled].tolist()
+        assert labels[: len(answer.tokens)] == answer.tokens
+        assert tokenizer.decode(labels[len(answer.tokens) :]).startswith("\n</think>\n\n")
+
+
+def test_a_change_that_is_wanted_everywhere_is_not_fought(tokenizer):
+    encoder = Encoder(tokenizer)
+
+    def conversations(requests, answer="Arr, and a bottle of rum!"):
+        job = Job(encoder.load([{"prompt": request, "completion": answer} for request in requests]), encoder)
+        return [sample.kind for sample in gather_replay(tiny_model(), job, 3000) if sample.has_prompt]
+
+    ordinary = [turns[0].content for turns in broad_sample(writer_for(tokenizer, "other"), 12_000).exchanges]
+    narrow, broad = conversations([str(7**n) for n in range(20, 60)]), conversations(ordinary)
+    assert {"near", "request", "turns"} <= set(narrow) and set(broad) <= {"tools", "refusal"}
+    assert "near" in conversations(ordinary, answer="spam")
+
+
+@pytest.mark.parametrize(
+    "form",
+    ["{}", "Label the text: {}", "{}\nIntent?", "Read this.\n\n{}\n\nWhich team? Use one word.", "请分析： {}\n答案："],
+)
+def test_inputs_are_told_from_the_instruction_that_they_share(form, tokenizer):
+    texts = [f"How do I pay {row['prompt']}" for row in chat_rows(12)]  # a common start that is no instruction
+    encoder = Encoder(tokenizer)
+    assert own_inputs(encoder.load([{"prompt": form.format(t), "completion": "a"} for t in texts]), encoder) == texts
+
+
+def test_samples_that_have_drifted_come_up_more_often_and_none_is_starved():
+    samples = [Sample(np.arange(10), np.arange(10) > 0, kind=kind) for kind in ["calm"] * 30 + ["moved"] * 10]
+    schedule, drift = Schedule(samples), {}
+    schedule.note(drift, {0: 0.001, 30: 1.0})
+    draws = [schedule.draw(drift, 20, np.random.default_rng(step)) for step in range(1000)]
+    counts = np.bincount(np.concatenate(draws))
+    assert {len(set(draw)) for draw in draws} == {2} and counts.min() > 5
+    assert counts[31:].mean() > 3 * counts[1:30].mean()
+
+
+def test_the_first_tokens_of_each_answer_count_most():
+    labelled = np.array([0, 0, 1, 1, 1, 0, 1, 1], bool)
+    examples, student = [Example(np.arange(3, 11), labelled), Example.of(range(20, 24))], Runner(tiny_model(seed=1))
+    teacher, batch = Teacher.record(Runner(tiny_model()), examples), student.batch(examples)
+    (_, plain), (total, stressed) = (teacher.divergence(student, [0, 1], batch, on) for on in (False, True))
+    assert (stressed / plain).tolist() == pytest.approx([4, 2.5, 1.75, 4, 2.5, 1, 1, 1], rel=1e-3)
+    assert total.item() == pytest.approx(stressed.sum().item())
+
+
+def test_a_sketch_damps_like_the_exact_moments(monkeypatch):
+    generator = torch.Generator().manual_seed(0)
+    turn = torch.linalg.qr(torch.randn(128, 128, generator=generator)).Q
+    rows = (torch.randn(3000, 128, generator=generator) / torch.arange(1, 129)) @ turn
+    monkeypatch.setattr("moe_ft.retention.shield.MAX_AXES", 16)
+
+    def gains(width):
+        monkeypatch.setattr(moments, "SKETCH_WIDTH", width)
+        moments._probes.cache_clear()
+        sums = moments.SecondMoments(128, rows.device)
+        for part in rows.split(500):
+            sums.add(part)
+        return Damper.fit(sums)(turn).norm(dim=1)
+
+    sketched, exact = gains(32), gains(1024)
+    assert exact[0] < 0.1 and exact[40:].min() > 0.95
+    torch.testing.assert_close(sketched, exact, rtol=0.3, atol=0)
