@@ -1,20 +1,18 @@
 """Generates answers before and after, and checks what a loss cannot show."""
 
-import json
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from moe_ft.data.encoder import Encoder
+from moe_ft.data.tool_calls import tool_call_is_valid
 from moe_ft.engine.generation import Request, generate
 from moe_ft.engine.runner import Runner
 from moe_ft.example import Example, repeats_itself
 from moe_ft.report.schema import Habits
 
 _PLAIN_PROMPT_TOKENS = 32
-_TOOL_CALL = re.compile(r"(?:<\|?tool_call\|?>|\[TOOL_CALLS\]|to=functions\.[^{]*<\|message\|>)\s*")
 
 
 @dataclass
@@ -32,20 +30,6 @@ def split_example(example: Example) -> tuple[list[int], list[int]]:
         return example.ids[: answer.start].tolist(), example.ids[answer].tolist()
     middle = min(len(example) // 2, _PLAIN_PROMPT_TOKENS)
     return example.ids[:middle].tolist(), example.ids[middle:].tolist()
-
-
-def tool_call_is_valid(text: str) -> bool | None:
-    calls = [text[match.end() :] for match in _TOOL_CALL.finditer(text)]
-    for call in calls:
-        if call.startswith("<function"):  # the XML style
-            if "</function>" not in call:
-                return False
-            continue
-        try:
-            json.JSONDecoder().raw_decode(re.sub(r"^[\w.-]+\[ARGS\]", "", call))
-        except json.JSONDecodeError:
-            return False
-    return True if calls else None
 
 
 def generate_answers(

@@ -7,6 +7,7 @@ from moe_ft.anatomy.layers import ModelLike
 from moe_ft.data.examples import Examples
 from moe_ft.data.inputs import own_inputs
 from moe_ft.data.suite import built_in_suite
+from moe_ft.data.tool_calls import makes_a_call
 from moe_ft.engine.runner import Runner
 from moe_ft.errors import UserError
 from moe_ft.example import Example, take_tokens
@@ -31,6 +32,8 @@ def gather_replay(model: ModelLike, job: Job, tokens: int, given: Sequence[Examp
     if is_broad:
         say("The new data answers ordinary requests, so replay leaves those to it.")
         kept = [sample for sample in kept if kind_of(sample) in _KEPT_UNDER_ANY_CHANGE]
+    if any(makes_a_call(job.encoder.tokens.decode(one.ids[one.labelled])) for one in new[:_COMPARED_EXAMPLES]):
+        kept = [sample for sample in kept if kind_of(sample) != "tools"]  # the base may write its calls another way
     left_out = len(broad.samples) - len(kept)
     if not is_broad:
         kept += near_samples(writer, broad, own_inputs(new[:_NEAR_EXAMPLES], job.encoder), tokens)

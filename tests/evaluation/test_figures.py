@@ -5,8 +5,9 @@ import torch
 
 from moe_ft import MoEAdapter, forgetting_metric, load_examples, measure_forgetting
 from moe_ft.data.encoder import Encoder
+from moe_ft.data.tool_calls import tool_call_is_valid
 from moe_ft.engine.runner import Runner
-from moe_ft.evaluation.answers import generate_answers, split_example, tool_call_is_valid
+from moe_ft.evaluation.answers import generate_answers, split_example
 from moe_ft.evaluation.comparison import compare
 from moe_ft.evaluation.forgetting import learning_figures
 from tests.conftest import cli

@@ -4,8 +4,9 @@ import re
 import pytest
 
 from moe_ft.data.encoder import Encoder
+from moe_ft.data.tool_calls import tool_call_is_valid
 from moe_ft.evaluation import skills
-from moe_ft.evaluation.answers import Answer, tool_call_is_valid
+from moe_ft.evaluation.answers import Answer
 from moe_ft.evaluation.checks import make_checks
 from moe_ft.retention.sampling import OPENERS
 from tests.conftest import cli

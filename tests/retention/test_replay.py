@@ -80,6 +80,8 @@ def test_a_change_that_is_wanted_everywhere_is_not_fought(tokenizer):
     narrow, broad = conversations([str(7**n) for n in range(20, 60)]), conversations(ordinary)
     assert {"near", "request", "turns"} <= set(narrow) and set(broad) <= {"tools", "refusal"}
     assert "near" in conversations(ordinary, answer="spam")
+    calls = conversations([str(7**n) for n in range(20, 60)], answer='<tool_call>{"name": "count"}')
+    assert set(narrow) - set(calls) == {"tools"}
 
 
 @pytest.mark.parametrize(
