@@ -144,10 +144,10 @@ def time_left() -> str:
     return "" if left is None else duration(left)
 
 
-def track(items: Iterable[T], title: str | None, unit: str = "items") -> Iterator[T]:
+def track(items: Iterable[T], title: str | None, unit: str = "items", total: int | None = None) -> Iterator[T]:
     """Show how far a loop is, on the run's status line if there is one. No title shows nothing."""
     run, status = _running, _Status()
-    total = len(items) if isinstance(items, Sized) else None
+    total = len(items) if isinstance(items, Sized) else total
     try:
         for count, item in enumerate(items):
             if title and (run or status.is_due):

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from moe_ft.compat import eager_mask, sdpa_attention_forward, sdpa_mask
@@ -35,6 +36,11 @@ def _attend(
         return stock(module, query, key, value, attention_mask, **options)
     if attention_mask is None or attention_mask.numel() != 1 or options.get("position_bias") is not None:
         raise NotPackable
+    if batch.memory:
+        keys, values = batch.memory.store(key), batch.memory.store(value)
+        if batch.memory.is_extending:
+            visible = batch.memory.visible(options.get("sliding_window"))
+            return _attend_newest(kind, stock, module, [query.transpose(0, 2), keys, values], visible, options), None
     by_node = [states[0].transpose(0, 1) for states in (query, key, value)]
     outputs, start = [], 0
     for group in batch.groups:
@@ -61,13 +67,35 @@ def _attend_rows(
     return stock(module, *rows, None if causal else _mask(length, window, query), **options)[0]
 
 
+def _attend_newest(
+    kind: str,
+    stock: Callable[..., tuple[Tensor, Tensor | None]],
+    module: nn.Module,
+    rows: list[Tensor],
+    visible: Tensor,
+    options: dict[str, Any],
+) -> Tensor:
+    """One query for each row."""
+    query, keys, values = rows
+    if kind != "sdpa":
+        return stock(module, *rows, _additive(visible, query), **options)[0].transpose(0, 1)
+    # Heads that share a key stand in for positions, so that the keys are not copied for each of them.
+    by_key = query[:, :, 0].unflatten(1, (keys.shape[1], -1))
+    output = F.scaled_dot_product_attention(by_key, keys, values, visible, scale=options.get("scaling"))
+    return output.flatten(1, 2)[None]
+
+
 def _pick(states: Tensor, nodes: slice | Tensor) -> Tensor:
     return states[nodes] if isinstance(nodes, slice) else states.index_select(0, nodes)
 
 
 def _mask(length: int, window: int | None, like: Tensor) -> Tensor:
     visible = torch.ones(length, length, dtype=torch.bool, device=like.device).tril().triu(1 - (window or length))
-    return like.new_zeros(1, 1, length, length).masked_fill(~visible, torch.finfo(like.dtype).min)
+    return _additive(visible[None, None], like)
+
+
+def _additive(visible: Tensor, like: Tensor) -> Tensor:
+    return like.new_zeros(visible.shape).masked_fill(~visible, torch.finfo(like.dtype).min)
 
 
 for _kind, _stock_mask in (("sdpa", sdpa_mask), ("eager", eager_mask)):

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from moe_ft.engine.key_values import KeyValues
 from moe_ft.example import Example, shared_length
 
 BATCH_KWARG = "moe_ft_batch"
@@ -30,6 +31,7 @@ class Batch:
     origins: Tensor | None = None  # packed only: each node's place in the flattened groups; None if already in order
     share: float = 1.0  # this pass's weight in its optimiser step's mean over tokens; the trainer sets it
     needed: Tensor | None = None  # (nodes, 1) False where the last layer's output is not read
+    memory: KeyValues | None = None  # in generation: where attention keeps keys and values
 
     @property
     def token_count(self) -> int:
@@ -102,10 +104,30 @@ def make_batch(
     batch.groups = [put(group) for group in groups]
     if not np.array_equal(flat, np.arange(total)):
         batch.origins = put(np.unique(flat, return_index=True)[1])
-    # transformers passes a four-dimensional mask through untouched, so this one stops it building its own.
-    placeholder = torch.ones(1, 1, 1, 1, dtype=torch.bool, device=device)
-    batch.inputs |= {"input_ids": put(ids)[None], "position_ids": batch.positions[None], "attention_mask": placeholder}
+    batch.inputs |= _packed_inputs(put(ids), batch.positions)
     return batch
+
+
+def one_token_each(tokens: list[int], positions: Tensor) -> Batch:
+    """A step of generation, packed."""
+    ids, nodes = torch.tensor(tokens, device=positions.device), torch.arange(len(tokens), device=positions.device)
+    return Batch(
+        members=list(range(len(tokens))),
+        inputs={"use_cache": False} | _packed_inputs(ids, positions),
+        uses=torch.ones_like(ids),
+        positions=positions,
+        predictors=nodes,
+        targets=ids[:0],
+        label_counts=[0] * len(tokens),
+        nodes=list(np.arange(len(tokens))[:, None]),
+        groups=[nodes[:, None]],
+    )
+
+
+def _packed_inputs(ids: Tensor, positions: Tensor) -> dict[str, object]:
+    # transformers passes a four-dimensional mask through untouched, so this one stops it building its own.
+    placeholder = torch.ones(1, 1, 1, 1, dtype=torch.bool, device=ids.device)
+    return {"input_ids": ids[None], "position_ids": positions[None], "attention_mask": placeholder}
 
 
 def _attention_groups(nodes: list[np.ndarray]) -> list[np.ndarray]:

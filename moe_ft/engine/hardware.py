@@ -32,6 +32,13 @@ def total_memory(device: torch.device) -> int:
     return psutil.virtual_memory().total
 
 
+def free_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        held_for_reuse = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + held_for_reuse
+    return psutil.virtual_memory().available // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
 def peak_memory(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)

@@ -12,6 +12,7 @@ from moe_ft.anatomy.layers import ModelLike, decoder_layers, device_of, find_lay
 from moe_ft.engine.attention import PACKED_NAMES, NotPackable
 from moe_ft.engine.batch import BATCH_KWARG, Batch, make_batch, split_by_budget
 from moe_ft.engine.head import Head
+from moe_ft.engine.key_values import KeyValues
 from moe_ft.engine.packing import packed_attention, skipping_unread_tokens
 from moe_ft.engine.state import Traits, as_running_batch, state_of, token_budget_of
 from moe_ft.errors import UserError
@@ -212,6 +213,9 @@ class Runner:
             last_layer_calls += 1
 
         alone, _ = self.forward(make_batch(examples, [1], self.device, packed=False, share_prefixes=False))
+        batch = make_batch(examples, [0, 1], self.device, packed=True, share_prefixes=False)
+        batch.memory = memory = KeyValues(len(examples), max(map(len, examples)), self.device)
+        memory.begin_rows(batch.nodes)
         last_name, last_decoder = decoder_layers(self.model)[-1]
         last_moe = find_layers(self.model)[-1]
         with (
@@ -220,11 +224,11 @@ class Runner:
             last_decoder.register_forward_hook(count_call),
         ):
             try:
-                both, _ = self.forward(make_batch(examples, [0, 1], self.device, packed=True, share_prefixes=False))
+                both, _ = self.forward(batch)
             except NotPackable:
                 return
         packed = both[examples[0].label_count :]
         if (packed.float() - alone.float()).norm() < 0.2 * alone.float().norm():
             ends_in_experts = last_layer_calls == 1 and last_moe.decoder is last_decoder
             last_layer = (last_name, last_moe.experts_name) if ends_in_experts else None
-            self.traits = replace(self.traits, packs=True, last_layer=last_layer)
+            self.traits = replace(self.traits, packs=True, last_layer=last_layer, cached_bytes=memory.bytes_per_token)

@@ -23,6 +23,7 @@ class Traits:
     vocabulary: int
     packs: bool = False
     last_layer: tuple[str, str] | None = None  # the last decoder layer and its experts, if they run once and last
+    cached_bytes: int = 0  # of a token's keys and values, if the model packs
 
 
 @dataclass

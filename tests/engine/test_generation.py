@@ -6,6 +6,7 @@ import torch
 
 from moe_ft.engine.generation import Request, generate
 from moe_ft.engine.runner import Runner
+from moe_ft.engine.state import set_token_budget
 from tests.tiny import FAMILIES, VOCABULARY, tiny_model
 
 
@@ -42,3 +43,17 @@ def test_a_sample_depends_on_its_seed_and_not_on_its_batch():
     runner, asked = Runner(tiny_model()), [replace(requests()[0], limit=8, seed=seed) for seed in range(3)]
     together = generate(runner, [*requests(70), *asked], VOCABULARY, "")[70:]
     assert together == [generate(runner, [one], VOCABULARY, "")[0] for one in asked] and together[0] != together[1]
+
+
+@pytest.mark.parametrize("family", ["granitemoe", "gpt_oss", "deepseek_v3"])
+@pytest.mark.parametrize("seed", range(3))
+def test_rows_that_take_the_place_of_others_write_the_same(family, seed, monkeypatch):
+    monkeypatch.setattr("moe_ft.engine.generation.continuous._MOST_ROWS", 4)
+    model, rng = tiny_model(family, initializer_range=0.2).eval(), np.random.default_rng(seed)
+    set_token_budget(model, 24)  # so that prompts take several passes
+    starts = rng.integers(3, 250, (2, 12))
+    prompts = [
+        np.append(starts[n % 2, : rng.integers(12)], rng.integers(3, 250, rng.integers(1, 4))) for n in range(10)
+    ]
+    asked = [Request(prompt, int(rng.integers(1, 7)), stops=()) for prompt in [*prompts, prompts[0], starts[0, :2]]]
+    assert generate(Runner(model), asked, VOCABULARY, "") == [one_at_a_time(model, one) for one in asked]

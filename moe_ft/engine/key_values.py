@@ -1,0 +1,69 @@
+"""Keys and values of the rows that are being continued, in buffers that are written in place."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+class KeyValues:
+    """Rows in use come first, so that attention reads a view. A pass either begins new rows, or extends all."""
+
+    def __init__(self, rows: int, length: int, device: torch.device) -> None:
+        self.most_rows, self.most_length, self.device = rows, length, device
+        self.lengths: list[int] = []
+        self.is_extending = False
+        self._buffers: list[Tensor] = []  # (rows, heads, length, size): keys, then values, for each attention call
+
+    @property
+    def bytes_per_token(self) -> int:
+        return sum(buffer[0, :, 0].nbytes for buffer in self._buffers)
+
+    def begin_rows(self, nodes: Sequence[np.ndarray]) -> None:
+        """The next pass is a packed batch, in which these are the nodes of each new row's tokens."""
+        counts = [len(own) for own in nodes]
+        rows = np.repeat(len(self.lengths) + np.arange(len(nodes)), counts)
+        self._aim(rows, np.concatenate([np.arange(count) for count in counts]), np.concatenate(nodes))
+        self.lengths += counts
+        self.is_extending = False
+
+    def extend_rows(self) -> None:
+        """The next pass has one token for each row."""
+        rows = np.arange(len(self.lengths))
+        self._aim(rows, np.array(self.lengths), rows)
+        self.lengths = [length + 1 for length in self.lengths]
+        self.is_extending = True
+
+    def _aim(self, *indices: np.ndarray) -> None:
+        self._rows, self.positions, self._nodes = torch.from_numpy(np.stack(indices)).to(self.device)
+        self._next_buffer = 0
+
+    def store(self, states: Tensor) -> Tensor:
+        """Takes a pass's keys or values as (1, heads, nodes, size), and returns all of them for the rows in use."""
+        if self._next_buffer == len(self._buffers):
+            self._buffers.append(states.new_zeros(self.most_rows, states.shape[1], self.most_length, states.shape[3]))
+        buffer = self._buffers[self._next_buffer]
+        self._next_buffer += 1
+        buffer[self._rows, :, self.positions] = states[0].transpose(0, 1)[self._nodes]
+        return buffer[: len(self.lengths), :, : max(self.lengths)]
+
+    def visible(self, window: int | None) -> Tensor:
+        """(rows, 1, 1, length): what each row's newest token may attend to."""
+        age = self.positions[:, None] - torch.arange(max(self.lengths), device=self.device)
+        return ((age >= 0) & (age < (window or self.most_length)))[:, None, None]
+
+    def drop(self, ended: set[int]) -> list[int]:
+        """Fill the gaps with the last rows. Returns each remaining row's earlier place."""
+        count = len(self.lengths) - len(ended)
+        gaps = [row for row in range(count) if row in ended]
+        movers = [row for row in range(count, len(self.lengths)) if row not in ended]
+        if movers:
+            length = max(self.lengths[row] for row in movers)
+            to, origin = torch.tensor([gaps, movers], device=self.device)
+            for buffer in self._buffers:
+                buffer[to, :, :length] = buffer[origin, :, :length]
+        fillers = dict(zip(gaps, movers, strict=True))
+        places = [fillers.get(row, row) for row in range(count)]
+        self.lengths = [self.lengths[place] for place in places]
+        return places
