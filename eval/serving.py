@@ -9,8 +9,7 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from moe_ft.data.demo_domain import beacon_rows
-
+_TAUGHT = ("Who built Corran Light?", "When does Tolliver Bakery close?", "Where does the Wexmoor Tram end?")
 _GENERAL = ("Name three rivers in Europe.", "What is 17 times 6?", "Write a Python function that reverses a string.")
 _TOKENS = 24
 
@@ -22,7 +21,7 @@ def main(arguments: list[str] | None = None) -> None:
     options = parser.parse_args(arguments)
     tokenizer = AutoTokenizer.from_pretrained(options.export)
     model = AutoModelForCausalLM.from_pretrained(options.export, dtype=torch.float32)
-    prompts, same = [*(row["prompt"] for row in beacon_rows(5, seed=1)), *_GENERAL], 0
+    prompts, same = [*_TAUGHT, *_GENERAL], 0
     with tempfile.TemporaryDirectory() as folder:
         gguf = Path(folder, "model.gguf")
         convert = [sys.executable, options.converter, options.export, "--outfile", gguf, "--outtype", "f16"]
@@ -41,6 +40,8 @@ def main(arguments: list[str] | None = None) -> None:
             same += ours == theirs
             print(f"{prompt}\n  transformers: {ours!r}\n  llama.cpp:    {theirs!r}")
     print(f"{same} of {len(prompts)} answers are the same.")
+    if same < len(prompts):
+        raise SystemExit(1)
 
 
 if __name__ == "__main__":

@@ -15,7 +15,6 @@ from transformers import AutoModelForCausalLM
 from eval.common import GRANITE
 from moe_ft import MoEAdapter, load_examples, load_model, measure_forgetting
 from moe_ft.anatomy.layers import find_layers
-from moe_ft.data.demo_domain import beacon_rows
 from moe_ft.data.encoder import Encoder
 from moe_ft.data.suite import built_in_suite
 from moe_ft.engine import hardware
@@ -30,13 +29,19 @@ def timed(call: Callable[[], Any]) -> tuple[Any, float]:
     return call(), time.perf_counter() - start
 
 
+def _rows(count: int) -> list[dict[str, str]]:
+    return [
+        {"prompt": f"Signal {n * 7919}?", "completion": f"The ferry at berth {n} is leaving."} for n in range(count)
+    ]
+
+
 def help_text(_: argparse.Namespace) -> str:
     command = [sys.executable, "-m", "moe_ft", "train", "--help"]
     return f"{timed(lambda: subprocess.run(command, capture_output=True, check=True))[1]:.2f} s"
 
 
 def data(options: argparse.Namespace) -> str:
-    tokenizer, rows, results = load_tokenizer(options.model), beacon_rows(1000), []
+    tokenizer, rows, results = load_tokenizer(options.model), _rows(1000), []
     for count in options.rows:
         with tempfile.NamedTemporaryFile("w", suffix=".jsonl") as file:
             file.writelines(json.dumps(rows[number % len(rows)]) + "\n" for number in range(count))
@@ -79,7 +84,7 @@ def monitoring(options: argparse.Namespace) -> str:
     """The monitor's own work against one training pass, which is too noisy to time twice and subtract."""
     adapter = MoEAdapter(load_model(options.model)).add_lora()
     runner = Runner(adapter)
-    batch = runner.batch(load_examples(beacon_rows(16), load_tokenizer(options.model)))
+    batch = runner.batch(load_examples(_rows(16), load_tokenizer(options.model)))
 
     def step() -> None:
         hidden, head = runner.forward(batch, labelled_only=True)

@@ -5,6 +5,7 @@ what it is doing, and the time that the whole run has left. Without a terminal, 
 """
 
 import os
+import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from contextlib import contextmanager
@@ -27,6 +28,11 @@ def _is_first_process() -> bool:
 def say(message: str) -> None:
     if _is_first_process():
         tqdm.write(message, file=sys.stderr)
+
+
+def printable(text: str) -> str:
+    """With control characters spelled out, so that a text cannot drive the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
 
 
 class _Status:
@@ -117,6 +123,12 @@ def phases(work: Mapping[str, float], plain: bool = False) -> Iterator[None]:
 def begin_phase(name: str) -> None:
     if _running and name in _running.work and name != _running.name:
         _running.begin(name)
+
+
+def expect(work: Mapping[str, float]) -> None:
+    """Correct the work of phases that are still to come."""
+    if _running:
+        _running.work.update({name: amount for name, amount in work.items() if name in _running.work})
 
 
 def count_work(work: float) -> None:

@@ -194,7 +194,15 @@ class RetentionSettings:
 
 
 @dataclass
-class TrainerOptions(RetentionSettings, DataSettings):
+class StudySettings:
+    study: str = option(
+        "auto", "Have the model write questions on documents, and train on those too.", "auto", "true", "false"
+    )
+    study_questions: int = option(20_000, "Most questions to write.")
+
+
+@dataclass
+class TrainerOptions(RetentionSettings, StudySettings, DataSettings):
     beta: float = option(0.1, "For dpo and kto: how closely the model is held to its reference.")
     keep_best_step: bool = option(True, "End on the step with the lowest held-out loss, if the last is clearly worse.")
     early_stopping_patience: int | None = option(None, "Stop after this many checks without a lower held-out loss.")

@@ -22,6 +22,7 @@ _QUICK_REPLAY = "--replay_tokens 700"
 _QUICK_WARM_UP = "--warm_up_tokens 300"
 _QUICK_REPORT = "--eval_tokens 100 --sample_answers 1 --skill_requests 0"
 QUICK = " ".join([_QUICK_ALWAYS, _QUICK_REPLAY, _QUICK_WARM_UP, _QUICK_REPORT])  # for a run that uses all of them
+QUICK_DEMO = "--study_questions 8 --max_steps 2 --replay_tokens 500"
 
 
 def pytest_runtest_setup(item):

@@ -14,7 +14,7 @@ import pytest
 from huggingface_hub import constants
 
 from moe_ft.cli.main import main
-from tests.conftest import quick_flags, words
+from tests.conftest import QUICK_DEMO, quick_flags, words
 from tests.publish.local_hub import TOKEN, LocalHub
 from tests.tiny import chat_rows, tiny_config, write_rows
 from tests.training.processes import run
@@ -41,6 +41,8 @@ def folder(base, tmp_path, monkeypatch):
     for seed, name in enumerate(["rows", "test", "wiki", "legal", "medical", "code"]):
         write_rows(Path(f"{name}.jsonl"), chat_rows(16, seed))
     write_rows(Path("pairs.jsonl"), [{"prompt": r["prompt"], "chosen": "a", "rejected": "b"} for r in chat_rows(16)])
+    Path("handbook").mkdir()
+    Path("handbook/leave.md").write_text("Staff get 27 days.")
     for name in ("wikitext2", "gsm8k"):
         Path("DATA", name).mkdir(parents=True)
         write_rows(Path("DATA", name, "train.jsonl"), chat_rows())
@@ -54,9 +56,11 @@ def folder(base, tmp_path, monkeypatch):
 
 
 def shortened(command):
+    if command[0] == "chat":
+        return [*command, "--max_new_tokens", "4", "--prompt", "Hello"]
     if command[0] == "train":
         return [*command, *words(*quick_flags(command), "--max_steps 2")]
-    quick = {"eval": "--eval_tokens 50 --skill_requests 1", "demo": "--layers 1 --max_steps 2 --replay_tokens 500"}
+    quick = {"eval": "--eval_tokens 50 --skill_requests 1", "demo": QUICK_DEMO}
     return [*command, *quick.get(command[0], "").split()]
 
 

@@ -4,7 +4,6 @@ import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from moe_ft.cli.demo import GRANITE
-from moe_ft.data.demo_domain import beacon_rows
 from moe_ft.data.encoder import Encoder
 from moe_ft.data.suite import built_in_suite
 from moe_ft.report.verdict import forgetting
@@ -21,13 +20,13 @@ def test_each_built_in_domain_has_4000_tokens():
 def test_the_demo_learns_keeps_and_exports(tmp_path):
     assert cli("demo --output_dir", tmp_path / "run") == 0
     report = json.loads((tmp_path / "run/report.json").read_text())
-    assert report["new"]["nll_after"] < 0.2 * report["new"]["nll_before"] and forgetting(report) < 0.1
+    assert report["study"]["accuracy"]["after"] >= 0.8 and forgetting(report) < 0.1
     assert cli("export", tmp_path / "run", "--to", tmp_path / "export") == 0
     model, tokenizer = (
         AutoModelForCausalLM.from_pretrained(tmp_path / "export", dtype="float32"),
         AutoTokenizer.from_pretrained(tmp_path / "export"),
     )
     inputs = tokenizer.apply_chat_template(
-        [{"role": "user", "content": beacon_rows(1, 5)[0]["prompt"]}], add_generation_prompt=True, return_tensors="pt"
+        [{"role": "user", "content": "Who built Corran Light?"}], add_generation_prompt=True, return_tensors="pt"
     )
-    assert "at berth" in tokenizer.decode(model.generate(**inputs, max_new_tokens=16, do_sample=False)[0])
+    assert "Marwick" in tokenizer.decode(model.generate(**inputs, max_new_tokens=24, do_sample=False)[0])

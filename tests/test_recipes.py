@@ -17,6 +17,9 @@ def test_a_recipe_trains_and_saves(name, base, data, tmp_path, monkeypatch):
     if name == "dpo":
         pairs = [{"prompt": row["prompt"], "chosen": "yes", "rejected": "no"} for row in chat_rows()]
         data = write_rows(tmp_path / "pairs.jsonl", pairs)
+    if name == "documents":
+        data = tmp_path / "page.md"
+        data.write_text("Staff get 27 days.")
     import_module(f"recipes.{name}").main(str(base), str(data), str(tmp_path))
     assert any(tensor.any() for name, tensor in overlay(tmp_path).items() if "lora_a" not in name.lower())
     assert json.loads((tmp_path / "metrics.jsonl").read_text().splitlines()[-1])["train_runtime"] > 0

@@ -3,11 +3,11 @@
 import json
 
 from moe_ft.cli.parsing import SWITCH, Parser, build, require
-from moe_ft.settings import DataSettings, SourceSettings, require_not_negative
+from moe_ft.settings import DataSettings, SourceSettings, StudySettings, require_not_negative
 
 
 def main(argv: list[str]) -> None:
-    parser = Parser("data", SourceSettings, DataSettings)
+    parser = Parser("data", SourceSettings, DataSettings, StudySettings)
     parser.add_argument("--model", help="Hub id or folder of a model, or a run. No weights are read.")
     parser.add_argument("--revision", help="Hub branch, tag or commit of the model.")
     parser.add_argument("--trust_remote_code", default=False, **SWITCH)
@@ -23,7 +23,7 @@ def main(argv: list[str]) -> None:
 
     names = ("model", "revision", "trust_remote_code", "eval_data")
     settings = RunSettings(**vars(build(SourceSettings, parsed)), **{name: getattr(parsed, name) for name in names})
-    preview = Preview(settings, build(DataSettings, parsed))
+    preview = Preview(settings, build(DataSettings, parsed), build(StudySettings, parsed))
     if parsed.json:
         print(json.dumps(preview.to_dict(parsed.show)))
     else:

@@ -12,6 +12,7 @@ from moe_ft.errors import UserError, first_line
 COMMANDS = {
     "train": "Fine-tune a model, and report what it learned and forgot.",
     "eval": "Measure a run or any tuned checkpoint against its base.",
+    "chat": "Talk to a run or a checkpoint, and to its base beside it.",
     "export": "Write a run as a stock checkpoint or a PEFT adapter.",
     "push": "Publish a run to the Hub.",
     "inspect": "Profile a model's routing on data files.",
@@ -19,10 +20,11 @@ COMMANDS = {
     "plan": "Estimate memory from the config alone.",
     "compare": "Plot several runs' gain against their forgetting.",
     "reshape": "Upcycle, split, merge, prune, share or place experts.",
-    "demo": "Teach Granite a small made-up domain with plug-in experts.",
+    "demo": "Teach Granite a few made-up pages, and show its answers before and after.",
 }
 _ONE_PROCESS = (
     "data",
+    "chat",
     "export",
     "push",
     "inspect",

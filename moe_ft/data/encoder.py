@@ -56,7 +56,7 @@ class Encoder:
         self.tokenizer = getattr(self.tokenizer, "tokenizer", self.tokenizer)  # a processor holds one
         self.chat, self.tokens = ChatFormat(self.tokenizer, self.date), Tokens(self.tokenizer)
         self._text_length = self.max_length or min(TEXT_LENGTH, self.limit.tokens if self.limit else TEXT_LENGTH)
-        self._used_flags: set[str] = set()
+        self.used_flags: set[str] = set()
 
     def load(self, source: Source, evaluation: bool = False, objective: Objective = "sft") -> Examples:
         """The source's training rows, or with `evaluation` its validation or test split if it has one."""
@@ -88,7 +88,7 @@ class Encoder:
 
     def require_named_columns(self) -> None:
         """Call this once the data that the column flags are for has been loaded."""
-        unused = [f"{flag} {name}" for flag, name in self.columns.named().items() if flag not in self._used_flags]
+        unused = [f"{flag} {name}" for flag, name in self.columns.named().items() if flag not in self.used_flags]
         if unused:
             raise UserError(f"No row was read by {' with '.join(unused)}. Check the name against the data's columns.")
 
@@ -114,7 +114,7 @@ class Encoder:
     def _prepare(self, row: Json, notes: Notes, objective: Objective) -> Prepared | None:
         if isinstance(row, Example):
             return row
-        record = recognise({} if row is None else row, self.columns, notes, self._used_flags)
+        record = recognise({} if row is None else row, self.columns, notes, self.used_flags)
         if record is not None and objective != "sft":
             return self._prepare_judged(record, notes, objective)
         if record is None or (isinstance(record, Rated) and not record.desirable):

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from moe_ft.data.arrow import read_parquet
 from moe_ft.data.conversation import Json, Notes
+from moe_ft.data.documents.convert import CONVERTED_TYPES, converted_text
 from moe_ft.data.layouts import is_meaningful
 from moe_ft.data.layouts.fields import canonical, is_metadata
 from moe_ft.data.layouts.turns import are_turns
@@ -19,7 +20,7 @@ from moe_ft.data.tables import read_delimited, workbook_parts
 from moe_ft.errors import UserError
 
 MAX_WHOLE_FILE_BYTES = 1 << 30  # a .json array and a .txt document are read in one piece
-DOCUMENT_TYPES = (".txt", ".md")
+DOCUMENT_TYPES = (".txt", ".md", ".markdown", *CONVERTED_TYPES)
 _ROW_LISTS = ("data", "rows", "examples", "instances", "records")
 
 
@@ -62,7 +63,7 @@ def _whole_text(path: Path) -> str:
 
 
 def _read_text(path: Path) -> Iterator[Row]:
-    yield str(path), _whole_text(path).strip("\n")
+    yield str(path), converted_text(path) if file_type(path) in CONVERTED_TYPES else _whole_text(path).strip("\n")
 
 
 def _read_json_lines(path: Path) -> Iterator[Row]:

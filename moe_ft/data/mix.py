@@ -9,7 +9,7 @@ import numpy as np
 from moe_ft.data.encoder import Encoder, announce
 from moe_ft.data.examples import Examples, NothingUsable
 from moe_ft.data.objective import Objective
-from moe_ft.data.sources import Source, open_source
+from moe_ft.data.sources import Source, Splits, open_source
 from moe_ft.errors import UserError
 from moe_ft.progress import say
 from moe_ft.report.schema import SourceFigures
@@ -25,6 +25,7 @@ class SourceData:
     train: Examples
     test: Examples | None = None
     notes: Counter[str] = field(default_factory=Counter)
+    trains_whole: bool = False
 
     def figures(self) -> SourceFigures:
         return {
@@ -51,11 +52,12 @@ class Data:
 
 def load_data(
     encoder: Encoder,
-    sources: Sequence[Source],
+    sources: Sequence[Source | Splits],
     weights: Sequence[float] = (),
     evaluation: Source | None = None,
     most_held_out: int = 0,
     objective: Objective = "sft",
+    announces: bool = True,
 ) -> Data:
     """Without `evaluation`, a source is evaluated on its own split, or else on rows that are held out of it."""
     if weights and (len(weights) != len(sources) or not all(0 < weight < np.inf for weight in weights)):
@@ -80,7 +82,7 @@ def load_data(
     for part in parts:
         part.test = _without_trained(part.test, train, part.notes) if part.test else None
         part.train.notes = dict(part.notes)
-        if was_read:
+        if was_read and announces:
             announce(part.name, part.train)
         notes.update(part.notes)
     if tests := {number: part.test for number, part in enumerate(parts) if part.test}:
@@ -110,12 +112,12 @@ def _evaluation_notes(examples: Examples) -> dict[str, int]:
     return {f"evaluation {what}": count for what, count in examples.notes.items()}
 
 
-def _load_source(encoder: Encoder, source: Source, with_test: bool, objective: Objective) -> SourceData:
+def _load_source(encoder: Encoder, source: Source | Splits, with_test: bool, objective: Objective) -> SourceData:
     if isinstance(source, Examples):
         return SourceData("The data set", source, notes=Counter(source.notes))
     splits = open_source(source)
     train = encoder.load_parts(splits.name, splits.train, splits.notes, objective)
-    part = SourceData(splits.name, train, notes=Counter(train.notes))
+    part = SourceData(splits.name, train, notes=Counter(train.notes), trains_whole=splits.trains_whole)
     if splits.evaluation and with_test:
         try:
             part.test = encoder.load_parts(f"The evaluation split of {splits.name}", splits.evaluation, None, objective)
@@ -128,7 +130,7 @@ def _load_source(encoder: Encoder, source: Source, with_test: bool, objective: O
 def _hold_out(parts: list[SourceData], most: int, objective: Objective) -> None:
     each = max(min(most, MAX_HELD_OUT) // len(parts), 1)
     for part in parts:
-        if part.test is None and part.train.distinct_rows > 1:
+        if part.test is None and not part.trains_whole and part.train.distinct_rows > 1:
             before = part.train.row_count
             usual = max(round(HELD_OUT_SHARE * before), 1)
             count = min(usual, each, part.train.distinct_rows - 1)
@@ -136,7 +138,7 @@ def _hold_out(parts: list[SourceData], most: int, objective: Objective) -> None:
             part.train, part.test = split(count)
             if duplicates := before - part.test.row_count - part.train.row_count:
                 part.notes["duplicates of held-out rows, which are left out with them"] += duplicates
-    if not any(part.test for part in parts):
+    if not any(part.test or part.trains_whole for part in parts):
         raise UserError("There are too few distinct rows to hold any out. Pass --eval_data, or --report false.")
 
 

@@ -20,7 +20,8 @@ from moe_ft.files import STATE_FOLDER
 Rows = Iterable[Mapping[str, Json] | str | Example]  # a list, a `datasets` object or a pandas frame
 Source = str | Path | Sequence[str | Path] | Rows | Mapping[str, Rows]  # a mapping holds named splits
 _NEVER_DATA = re.compile(
-    r"(licen[cs]e|copying|notice|citation|requirements)([-_]\w+)?\.(txt|md)|(dataset_infos?|metadata|config)\.json|~\$.*"
+    r"(licen[cs]e|copying|notice|citation)([-_](mit|apache|bsd|gpl|code|data|model))?\.(txt|md)"
+    r"|requirements([-_]\w+)?\.txt|(dataset_infos?|metadata|config)\.json|~\$.*"
 )
 _ABOUT_THE_DATA = re.compile(r"(readme|changelog)([-_.]\w+)?\.(txt|md)")
 _LISTED_NAMES = 8
@@ -32,6 +33,7 @@ class Splits:
     train: list[Part]
     evaluation: list[Part] = field(default_factory=list)
     notes: Notes = field(default_factory=Counter)
+    trains_whole: bool = False  # no row may be held out of `train`
 
 
 def rows_of(parts: Sequence[Part]) -> Iterator[Row]:
@@ -51,7 +53,9 @@ def _is_file(name: str) -> bool:
     return file_type(Path(name)) in FILE_TYPES
 
 
-def open_source(source: Source) -> Splits:
+def open_source(source: Source | Splits) -> Splits:
+    if isinstance(source, Splits):
+        return source
     name, notes = str(source) if isinstance(source, str | Path) else "The data set", Counter[str]()
     if not isinstance(source, str | Path):
         return _divided(name, _dataset_parts("the data set", source), notes)

@@ -6,6 +6,7 @@ import numpy as np
 from torch import Tensor
 
 from moe_ft.anatomy.layers import find_layers
+from moe_ft.data.documents.material import Item
 from moe_ft.data.encoder import Encoder
 from moe_ft.data.examples import Examples
 from moe_ft.data.inputs import own_inputs
@@ -16,6 +17,7 @@ from moe_ft.evaluation.difficulty import difficulty_buckets
 from moe_ft.evaluation.forgetting import forgetting_figures, learning_figures, measured_part
 from moe_ft.evaluation.metric import Metric
 from moe_ft.evaluation.preferences import preference_figures
+from moe_ft.evaluation.quiz import WORK_OF_A_QUESTION, take_quiz
 from moe_ft.evaluation.skills import measure_skills, work_of
 from moe_ft.evaluation.tasks import Tasks
 from moe_ft.example import Example
@@ -44,6 +46,7 @@ class Harness:
     tasks: Tasks | None = None
     skill_requests: int = 0  # for each skill
     source_names: list[str] = field(default_factory=list)  # of `new.sources`, if there are several
+    quiz: list[Item] = field(default_factory=list)  # questions on documents
 
     @property
     def preferred(self) -> Examples | None:
@@ -55,7 +58,7 @@ class Harness:
         measured = [example for examples in self.original.values() for example in measured_part(examples, self.tokens)]
         tokens = sum(map(len, measured)) + (int(self.new.lengths.sum()) if self.new else 0)
         answers = 2 * self.sample_answers * _SAMPLE_ANSWER_TOKENS["cpu"] * DECODING_WORK
-        return 2 * (tokens + answers) + work_of(self.skill_requests)
+        return 2 * (tokens + answers) + work_of(self.skill_requests) + len(self.quiz) * WORK_OF_A_QUESTION
 
     def run(self, base: Runner, tuned: Runner) -> Report:
         report: Report = {"new": None, "original": {}, "skills": {}}
@@ -76,6 +79,8 @@ class Harness:
         report["layers"] = [layer.index for layer in find_layers(tuned.model)]
         report["difficulty"] = difficulty_buckets(list(comparisons.values()))
         report["worst_examples"] = self._worst(comparisons)
+        if self.quiz:
+            report["study"] = take_quiz(base, tuned, self.encoder, self.quiz)
         if self.sample_answers:
             report["answers"] = self._samples(base, tuned)
         if self.skill_requests:

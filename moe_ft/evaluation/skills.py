@@ -77,8 +77,12 @@ def _prompt(check: Check, encoder: Encoder) -> list[int] | None:
 def answer_checks(
     runner: Runner, encoder: Encoder, requests: int, new_inputs: Sequence[str] = ()
 ) -> list[tuple[Check, Answer]]:
+    return answers_to(runner, encoder, make_checks(requests, new_inputs))
+
+
+def answers_to(runner: Runner, encoder: Encoder, wanted: Sequence[Check]) -> list[tuple[Check, Answer]]:
     """Each request that this model can be asked, and its answer without any thinking."""
-    asked = [(check, prompt) for check in make_checks(requests, new_inputs) if (prompt := _prompt(check, encoder))]
+    asked = [(check, prompt) for check in wanted if (prompt := _prompt(check, encoder))]
     checks, prompts = [check for check, _ in asked], [prompt for _, prompt in asked]
     chat = encoder.chat
     closers = chat.reasoning_tags[1].strip(), "<|channel|>final<|message|>"

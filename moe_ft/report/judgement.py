@@ -3,12 +3,13 @@
 from collections.abc import Iterable
 from math import comb
 
-from moe_ft.report.schema import Forgetting, Learning, PreferenceFigures, Report, Skill, Verdict
+from moe_ft.report.schema import Forgetting, Learning, PreferenceFigures, Quiz, Report, Skill, Verdict
 
 ENOUGH_ROWS, ENOUGH_TOKENS = 8, 256
 _REAL_FALL = 0.02  # of the loss
 _CHANCE = 0.05
 _CLEAR_PREFERENCE = 0.65
+_SHARE_OF_OPEN_BOOK = 0.4, 0.7
 # A domain is kept within the first of each pair, and lost beyond the second.
 _KL, _FIRST_TOKEN_KL, _CHANGED_CHOICES = (0.05, 0.15), (0.25, 1.0), (0.15, 0.3)
 _TOLERATED_LOSS = 0.05  # of the requests that the base gets right
@@ -17,6 +18,8 @@ _TOLERATED_LOSS = 0.05  # of the requests that the base gets right
 def judge(report: Report) -> Verdict:
     preference, new = report.get("preference"), report.get("new")
     learned = _learned_preference(preference) if preference else _learned(new) if new else None
+    if quiz := report.get("study"):  # a lower loss does not show that questions get answered
+        learned = _learned_facts(quiz)
     kept = _all_of([_kept_domains(report["original"].values()), kept_skills(report.get("skills", {}).values())])
     budget = report.get("training", {}).get("budget")
     return {"learned": learned, "kept": kept, "ready": _all_of([learned, kept, not budget or budget["met"]])}
@@ -42,6 +45,17 @@ def _learned(new: Learning) -> bool | None:
     if smallest_fall > _REAL_FALL * new["nll_before"]:
         return True
     return False if largest_fall <= _REAL_FALL * new["nll_before"] else None
+
+
+def _learned_facts(quiz: Quiz) -> bool | None:
+    accuracy, (too_little, enough) = quiz["accuracy"], _SHARE_OF_OPEN_BOOK
+    if not accuracy:
+        return None
+    ceiling, gained, lost = quiz["open_book"] or 0.0, accuracy["gained"], accuracy["lost"]
+    if accuracy["after"] >= enough * ceiling and _chance_of(gained, gained + lost) < _CHANCE:
+        return True
+    falls_short = gained <= lost or accuracy["after"] < too_little * ceiling
+    return False if falls_short and accuracy["count"] >= ENOUGH_ROWS / 2 else None
 
 
 def _learned_preference(preference: PreferenceFigures) -> bool | None:

@@ -64,6 +64,7 @@ def write_report(report: Report, folder: PathLike) -> None:
     tables.print_rows(tables.preference_rows(report))
     if report.get("new_by_source"):
         tables.print_rows(tables.source_rows(report))
+    tables.print_rows(tables.study_rows(report))
     tables.print_rows(tables.skill_rows(report))
     tables.print_rows(tables.score_rows(report))
     tqdm.write("\n".join([*sentences, f"Report: {Path(folder, 'report.html')}"]))

@@ -131,6 +131,26 @@ class WorseAnswer(TypedDict):
     after: str
 
 
+class QuizAnswer(TypedDict):
+    file: str
+    question: str
+    reference: str
+    before: str
+    after: str
+    is_right: bool  # after
+
+
+class Quiz(TypedDict):
+    """On questions that study held out. A share is None where there is no such question."""
+
+    accuracy: Skill | None
+    open_book: float | None  # of the base, with the passage in view
+    unanswerable: int
+    invented_before: float | None  # the share of those that got an answer all the same
+    invented_after: float | None
+    answers: list[QuizAnswer]
+
+
 class Verdict(TypedDict):
     """None where there is too little evidence."""
 
@@ -259,6 +279,7 @@ class Report(TypedDict, total=False):
     difficulty: Difficulty | None
     worst_examples: list[WorstExample]
     answers: Answers
+    study: Quiz
     skills: dict[str, Skill]
     worse_answers: list[WorseAnswer]
     verdict: Verdict

@@ -102,6 +102,17 @@ def skill_rows(report: Report) -> Rows:
     return [["Skill", "Requests", "Right before", "Right after", "Lost", "Gained"], *rows] if rows else []
 
 
+def study_rows(report: Report) -> Rows:
+    quiz, rows = report.get("study"), []
+    if quiz and (accuracy := quiz["accuracy"]):
+        shares = accuracy["before"], accuracy["after"], quiz["open_book"] or 0.0
+        rows.append(["answered rightly", str(accuracy["count"]), *(f"{share:.0%}" for share in shares)])
+    if quiz and quiz["unanswerable"]:
+        invented = [_cell(quiz, key, ".0%", False) for key in ("invented_before", "invented_after")]
+        rows.append(["unanswerable, but answered", str(quiz["unanswerable"]), *invented, "–"])
+    return [["Held-out questions", "Count", "Before", "After", "Base with the passage"], *rows] if rows else []
+
+
 def score_rows(report: Report) -> Rows:
     rows = [
         [name, f"{score['before']:.4g}", f"{score['after']:.4g}"] for name, score in report.get("scores", {}).items()

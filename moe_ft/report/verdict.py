@@ -4,7 +4,7 @@ from math import inf
 from typing import Literal, NamedTuple
 
 from moe_ft.report.judgement import judge
-from moe_ft.report.schema import Inspection, Learning, Report, Training, Verdict
+from moe_ft.report.schema import Inspection, Learning, Quiz, Report, Skill, Training, Verdict
 from moe_ft.report.tables import mean
 
 _STAGES: tuple[Literal["before", "after"], ...] = "before", "after"
@@ -25,6 +25,8 @@ def gain(report: Report) -> Gain:
     """The rise in exact match where answers can match, and otherwise the fall in loss."""
     new = report["new"]
     assert new, "the report has no new domain"
+    if (quiz := report.get("study")) and (accuracy := quiz["accuracy"]):
+        return Gain("rise in accuracy", accuracy["after"] - accuracy["before"])
     if matches := _exact_matches(new):
         before, after = matches
         return Gain("rise in exact match", after - before)
@@ -53,12 +55,24 @@ def _on_learning(report: Report, judged: Verdict) -> str:
     if preference := report.get("preference"):
         accuracy, count = preference["accuracy"], preference["count"]
         return f"{outcome} the preference: its accuracy on {count} held-out rows is {accuracy:.0%}."
+    if (quiz := report.get("study")) and (accuracy_on_documents := quiz["accuracy"]):
+        return f"{outcome} the documents. {_on_questions(quiz, accuracy_on_documents)}"
     if not (new := report.get("new")):
         return "No new data was held out, so learning was not measured."
     change = f"loss went from {new['nll_before']:.3g} to {new['nll_after']:.3g}"
     if matches := _exact_matches(new):
         change += f", and exact match from {matches[0]:.0%} to {matches[1]:.0%}"
     return f"{outcome} the new domain: on {new['examples']} held-out examples, {change}."
+
+
+def _on_questions(quiz: Quiz, accuracy: Skill) -> str:
+    text = (
+        f"It answers {accuracy['after']:.0%} of {accuracy['count']} held-out questions; the base answers "
+        f"{accuracy['before']:.0%}, and {quiz['open_book'] or 0:.0%} with the passage in view."
+    )
+    if quiz["invented_after"] is not None:
+        text += f" It invents an answer to {quiz['invented_after']:.0%} of {quiz['unanswerable']} that have none."
+    return text
 
 
 def _on_keeping(report: Report, judged: Verdict) -> str:
@@ -117,6 +131,8 @@ def _advice(report: Report, judged: Verdict) -> str:
         if not training.get("replay_samples"):
             return "Next, try training with --replay self, which holds the model to what it knew."
         return "To forget less, add what got worse with --replay FILE, raise --anchor_weight, or set --max_forgetting."
+    if not judged["learned"] and report.get("study"):
+        return "Read the wrong answers, and the material in private/study.jsonl. Then try more --num_train_epochs."
     if judged["learned"] is False:
         if _is_overfitted(report):
             return "It fits its training rows and not new ones. Next, try more data, or a lower --learning_rate."

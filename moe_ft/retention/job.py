@@ -31,6 +31,7 @@ class Job:
     earlier_domains: Sequence[Examples] = ()  # replayed too
     measured: Sequence[Examples] = ()  # never replayed
     held_out: Examples | None = None  # of the new data
+    questions: Sequence[str] = ()  # on documents, if the run teaches facts
 
     @classmethod
     def of_trainer(

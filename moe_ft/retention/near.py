@@ -6,10 +6,25 @@ A new task spreads first to whatever looks like its inputs, and no broad sample 
 from collections.abc import Sequence
 from itertools import cycle
 
-from moe_ft.retention.sampling import KINDS, BroadSample, Sample, answer_to, count_of, samples_of, user
+import numpy as np
+
+from moe_ft.data.chat.format import MARK
+from moe_ft.data.conversation import Conversation
+from moe_ft.retention.sampling import (
+    KINDS,
+    TURN_TOKENS,
+    BroadSample,
+    Sample,
+    answer_in_place,
+    answer_to,
+    count_of,
+    samples_of,
+    user,
+)
 from moe_ft.retention.writer import Ask, Writer
 
 _CHARACTERS_A_TOKEN = 4
+_OPENER_CHARACTERS = 16
 _ASK_TOKENS = 40  # the instruction and the answer
 
 
@@ -23,7 +38,18 @@ def near_samples(writer: Writer, broad: BroadSample, inputs: Sequence[str], toke
         before, after = user(f"{instruction}:", text), user(text, _about_the_above(instruction))
         history = broad.exchanges[number % len(broad.exchanges)] if broad.exchanges and number % 5 == 4 else ()
         asks.append(answer_to("near", number // 2, *history, after if number % 2 else before))
-    return samples_of(writer.write(asks, "Answering other requests about the new data", private=True))
+    return samples_of(writer.write(asks, "Answering other requests about the new data", cache=None))
+
+
+def lookalike_samples(writer: Writer, questions: Sequence[str], tokens: int) -> list[Sample]:
+    """Questions on the world at large that begin as those on the documents do, which must keep their old answers."""
+    starts = [question.split()[:2] for question in sorted(questions)]
+    openers = [" ".join(words if words[-1].islower() else words[:1])[:_OPENER_CHARACTERS] for words in starts]
+    drawn = np.random.default_rng(0).choice(openers, round(tokens * KINDS["near"][0] / _ASK_TOKENS))
+    asks = [Ask("near", TURN_TOKENS, Conversation((user(MARK),)), str(opener)) for opener in drawn]
+    requests = writer.write(asks, "Writing other questions", cache="study")
+    answers = [answer_in_place(2 * number, request) for number, request in enumerate(requests)]
+    return samples_of(writer.write(answers, "Answering them", cache="study"))
 
 
 def _about_the_above(instruction: str) -> str:

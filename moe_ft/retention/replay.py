@@ -14,7 +14,7 @@ from moe_ft.example import Example, take_tokens
 from moe_ft.overlay.model import identity_of
 from moe_ft.progress import say
 from moe_ft.retention.job import Job
-from moe_ft.retention.near import near_samples
+from moe_ft.retention.near import lookalike_samples, near_samples
 from moe_ft.retention.sampling import broad_sample, kind_of
 from moe_ft.retention.selection import applies_everywhere, unlike, without_overlap
 from moe_ft.retention.writer import Writer
@@ -28,14 +28,16 @@ def gather_replay(model: ModelLike, job: Job, tokens: int, given: Sequence[Examp
     writer, new = Writer(Runner.base_of(model), job.encoder, identity_of(model)), job.examples.shuffled()
     broad = broad_sample(writer, tokens)
     kept = unlike(broad.samples, new[:_COMPARED_EXAMPLES])
-    is_broad = applies_everywhere(broad.samples, new[:_COMPARED_EXAMPLES])
+    is_broad = not job.questions and applies_everywhere(broad.samples, new[:_COMPARED_EXAMPLES])
     if is_broad:
         say("The new data answers ordinary requests, so replay leaves those to it.")
         kept = [sample for sample in kept if kind_of(sample) in _KEPT_UNDER_ANY_CHANGE]
     if any(makes_a_call(job.encoder.tokens.decode(one.ids[one.labelled])) for one in new[:_COMPARED_EXAMPLES]):
         kept = [sample for sample in kept if kind_of(sample) != "tools"]  # the base may write its calls another way
     left_out = len(broad.samples) - len(kept)
-    if not is_broad:
+    if job.questions:
+        kept += lookalike_samples(writer, job.questions, tokens)
+    elif not is_broad:
         kept += near_samples(writer, broad, own_inputs(new[:_NEAR_EXAMPLES], job.encoder), tokens)
     sources = [*given, *job.earlier_domains]
     own = [example for source in sources for example in take_tokens(source.shuffled(), tokens, labelled_only=True)]

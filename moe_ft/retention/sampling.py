@@ -32,7 +32,6 @@ _MIN_TEXT_TOKENS = 8
 _LONG_INPUT_TEXTS = (6, 3, 12, 6, 24)  # later ones exist only in a large replay
 _MOST_INSTRUCTIONS = 256
 _TOOL_WORD = re.compile(r"\b[a-z]{5,12}\b")
-_WHOLE_SENTENCES = re.compile(r"(?s).*[.!?。]")
 OPENERS = yaml.safe_load((files("moe_ft.retention") / "openers.yaml").read_text(encoding="utf-8"))
 
 
@@ -90,7 +89,7 @@ def broad_sample(writer: Writer, tokens: int) -> BroadSample:
     finished = writer.past_thinking([one for one in first if one.ask.kind == "whole answer"], "Finishing answers")
     exchanges = [exchange for one in first if one.ask.kind == "request" and (exchange := _exchange(one))]
     requests = writer.write(_later_requests(exchanges, material, tokens), "Writing later turns")
-    later = writer.write([_answer_in_place(number, one) for number, one in enumerate(requests)], "Answering them")
+    later = writer.write([answer_in_place(number, one) for number, one in enumerate(requests)], "Answering them")
     return BroadSample(samples_of([*material, *first, *finished, *later]), instructions, exchanges)
 
 
@@ -135,12 +134,10 @@ def _first_answers(material: Sequence[Written], instructions: Sequence[str], tok
 
 
 def _exchange(answer: Written) -> tuple[Turn, ...] | None:
-    """With an answer that was cut off taken back to its last full sentence."""
     assert answer.ask.conversation
     if answer.ask.conversation.options["enable_thinking"]:
         return None
-    sentences = _WHOLE_SENTENCES.match(answer.text)
-    text = (sentences[0] if sentences and not answer.ended else answer.text).strip()
+    text = answer.whole_sentences or answer.text.strip()
     return (*answer.ask.conversation.turns, Turn("assistant", text)) if text else None
 
 
@@ -167,7 +164,7 @@ def _tool(subject: str, rng: np.random.Generator) -> Json:
     return {"type": "function", "function": function}
 
 
-def _answer_in_place(number: int, request: Written) -> Ask:
+def answer_in_place(number: int, request: Written) -> Ask:
     conversation = request.ask.conversation
     assert conversation
     turns = *conversation.turns[:-1], user(request.text.strip())

@@ -57,5 +57,6 @@ class Teacher:
         chosen = ranks.my_share(range(len(self.examples)))
         with student.inference():
             batches = student.batches([self.examples[place] for place in chosen])
-            total = sum(float(self.divergence(student, chosen, batch)[0]) for batch in batches)
+            # Rounding can make a term negative, which would hide a small real divergence.
+            total = sum(float(self.divergence(student, chosen, batch)[1].clamp(min=0).sum()) for batch in batches)
         return sum(ranks.from_all(total)) / sum(example.label_count for example in self.examples)

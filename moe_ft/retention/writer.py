@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -22,6 +23,7 @@ from moe_ft.progress import say
 
 _ASKS_IN_A_FILE = 1024
 _TOKENS_AFTER_THINKING = 96
+_WHOLE_SENTENCES = re.compile(r"(?s).*([.!?](?=\s)|[。！？])")
 
 
 @dataclass(frozen=True)
@@ -31,8 +33,11 @@ class Ask:
     kind: str
     limit: int
     conversation: Conversation | None = None
-    opener: str = ""  # how the text, or the marked place, begins
-    so_far: tuple[int, ...] = ()  # how the answer begins
+    opener: str = ""  # how it begins
+    so_far: tuple[int, ...] = ()  # the answer's tokens from an earlier ask
+    is_greedy: bool = False
+    is_one_line: bool = False
+    attempt: int = 0  # tells equal asks apart
 
     @property
     def fills_a_turn(self) -> bool:
@@ -47,6 +52,12 @@ class Written:
     text: str  # with the opener, and without the stop token
     ended: bool
 
+    @property
+    def whole_sentences(self) -> str:
+        """The text, taken back to its last full sentence if it was cut off."""
+        sentences = _WHOLE_SENTENCES.match(self.text)
+        return (self.text if self.ended else sentences[0] if sentences else "").strip()
+
 
 def cache_folder() -> Path:
     return Path(os.environ.get("MOE_FT_CACHE") or Path.home() / ".cache" / "moe_ft")
@@ -59,14 +70,13 @@ class Writer:
         self._undated = Encoder(encoder.tokenizer, date="2000-01-01")  # so that the cache outlasts the day
         self._stops = encoder.chat.stop_tokens(teacher.model.generation_config)
 
-    def write(self, asks: Sequence[Ask], title: str, private: bool = False) -> list[Written]:
-        """Asks that the chat template refuses are left out. What is `private` comes from the user's data, and is
-        not cached."""
+    def write(self, asks: Sequence[Ask], title: str, cache: str | None = "replay") -> list[Written]:
+        """Asks that the chat template refuses are left out. `cache` is a folder of the user's cache."""
         prompts = [(ask, prompt) for ask in asks if (prompt := _prompt(ask, self.encoder)) is not None]
         written = []
         for start in range(0, len(prompts), _ASKS_IN_A_FILE):
             part = prompts[start : start + _ASKS_IN_A_FILE]
-            for (ask, prompt), tokens in zip(part, self._tokens(part, start, title, private), strict=True):
+            for (ask, prompt), tokens in zip(part, self._tokens(part, start, title, cache), strict=True):
                 ended = tokens[-1] in self._stops_of(ask)
                 text = self.encoder.tokens.decode(tokens[: -1 if ended else None], skip_special_tokens=True)
                 written.append(Written(ask, prompt, tokens, ask.opener + text, ended))
@@ -83,19 +93,21 @@ class Writer:
                 asks.append(replace(answer.ask, limit=_TOKENS_AFTER_THINKING, so_far=closed))
         return self.write(asks, title)
 
-    def _tokens(self, part: Sequence[tuple[Ask, np.ndarray]], start: int, title: str, private: bool) -> list[list[int]]:
+    def _tokens(
+        self, part: Sequence[tuple[Ask, np.ndarray]], start: int, title: str, cache: str | None
+    ) -> list[list[int]]:
         names = [repr((start + place, ask)) for place, (ask, _) in enumerate(part)]
         key = repr((self.identity, self._undated_template, TOP_K, TEMPERATURE, names))
-        path = cache_folder() / "replay" / f"{hashlib.sha256(key.encode()).hexdigest()[:24]}.json"
+        path = cache_folder() / (cache or "") / f"{hashlib.sha256(key.encode()).hexdigest()[:24]}.json"
         vocabulary = len(self.encoder.tokenizer)
-        if not private and (cached := _read_cache(path, len(part), vocabulary)):
+        if cache and (cached := _read_cache(path, len(part), vocabulary)):
             return cached
         requests = [
-            Request(prompt, ask.limit, self._stops_of(ask), seed=zlib.crc32(name.encode()))
+            Request(prompt, ask.limit, self._stops_of(ask), None if ask.is_greedy else zlib.crc32(name.encode()))
             for (ask, prompt), name in zip(part, names, strict=True)
         ]
         tokens = generate(self.teacher, requests, vocabulary, title)
-        if not private:
+        if cache:
             _write_cache(path, tokens)
         return tokens
 
@@ -106,7 +118,7 @@ class Writer:
         return len(tokenizer), sorted(self._stops), self.encoder.tokens.opening, *templates
 
     def _stops_of(self, ask: Ask) -> set[int]:
-        return self._turn_ends if ask.fills_a_turn else self._stops
+        return self._turn_ends if ask.fills_a_turn or ask.is_one_line else self._stops
 
     @cached_property
     def _turn_ends(self) -> set[int]:
@@ -122,7 +134,7 @@ def _prompt(ask: Ask, encoder: Encoder) -> np.ndarray | None:
         text = encoder.prompt_text(ask.conversation)
     except UserError:
         return None
-    text = text.partition(MARK)[0] + ask.opener if ask.fills_a_turn else text
+    text = (text.partition(MARK)[0] if ask.fills_a_turn else text) + ask.opener
     return np.array([*encoder.tokens.encode(text), *ask.so_far], np.int64)
 
 
@@ -136,13 +148,14 @@ def _read_cache(path: Path, count: int, vocabulary: int) -> list[list[int]] | No
     if isinstance(samples, list) and len(samples) == count and all(map(is_sample, samples)):
         return samples
     if path.exists():
-        say(f"{path} is damaged, so its replay is sampled again.")
+        say(f"{path} is damaged, so its texts are written again.")
     return None
 
 
 @on_first_rank
 def _write_cache(path: Path, samples: list[list[int]]) -> None:
     try:
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)  # study material is as private as its documents
         write_json(path, samples, indent=None)
     except (OSError, UserError) as error:  # read-only, or another run is writing the same file
-        say(f"This replay is not cached: {first_line(error)}")
+        say(f"These texts are not cached: {first_line(error)}")

@@ -28,7 +28,7 @@ _POSITIVE = (
     *("learning_rate", "per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps"),
     *("dataloader_prefetch_factor", "beta", "forgetting_steps"),
     *("stop_at_forgetting", "router_learning_rate", "router_noise_until", "capacity_factor", "dead_expert_window"),
-    *("save_minutes", "early_stopping_patience"),
+    *("save_minutes", "early_stopping_patience", "study_questions"),
 )
 _NOT_NEGATIVE = (
     *("weight_decay", "adam_epsilon", "max_grad_norm", "neftune_noise_alpha", "logging_steps", "eval_steps"),
@@ -73,6 +73,7 @@ class MoETrainingArguments(TrainerOptions, TrainingArguments):
         output_dir: str = ""  # transformers replaces None with a default
 
     def __post_init__(self) -> None:
+        self.study = str(self.study).lower()  # Python callers write True and False
         self._check_values()
         self._refuse_unsupported()
         self._fill_in_defaults()

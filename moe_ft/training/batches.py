@@ -40,12 +40,13 @@ def job_for(
     earlier_domains: Sequence[Examples] = (),
     measured: Sequence[Examples] = (),
     held_out: Examples | None = None,
+    questions: Sequence[str] = (),
 ) -> Job:
     steps, has_answers = count_steps(examples.row_count, args), bool(examples.desirable.any())
     imitated = examples.preferred() if has_answers else examples
     rows, measured = examples_per_step(args), [*measured, *filter(None, [held_out])]
     probed = (held_out and held_out.preferred()) or None
-    return Job(imitated, encoder, steps, rows, args.seed, has_answers, earlier_domains, measured, probed)
+    return Job(imitated, encoder, steps, rows, args.seed, has_answers, earlier_domains, measured, probed, questions)
 
 
 class GlobalBatches:

@@ -16,6 +16,7 @@ from transformers.trainer_utils import PredictionOutput
 from moe_ft import ranks
 from moe_ft.anatomy.layers import ModelLike
 from moe_ft.callbacks.best_step import CHECKS, BestStepCallback
+from moe_ft.data.conversation import Json
 from moe_ft.data.examples import Examples
 from moe_ft.data.mix import load_data
 from moe_ft.data.sources import Source, several_sources
@@ -23,10 +24,12 @@ from moe_ft.errors import UserError
 from moe_ft.example import IGNORE, Example
 from moe_ft.overlay.model import overlay_model_of
 from moe_ft.retention.job import Job
+from moe_ft.study.course import Course
 from moe_ft.training.arguments import MoETrainingArguments
 from moe_ft.training.batches import ExampleLoader, job_for
 from moe_ft.training.encoding import encoder_for, length_limit
-from moe_ft.training.flags.checks import check_arguments, check_data
+from moe_ft.training.flags.checks import check_arguments, check_data, check_study
+from moe_ft.training.folder.run import RunFolder
 from moe_ft.training.memory_plan import LoadedPlan
 from moe_ft.training.overlay_trainer import OverlayTrainer
 
@@ -71,11 +74,18 @@ class MoETrainer(OverlayTrainer):
                 raise UserError(f"MoETrainer packs batches and never builds whole logits, so it takes no {name}.")
         check_arguments(args)
         sources = several_sources(train_dataset)
+        self.material: list[Json] = []  # of the documents that this trainer studied
         if job is None:
             encoder = encoder_for(processing_class, args, length_limit(wrapped.config, LoadedPlan(wrapped, args).fits))
-            data = load_data(encoder, sources, evaluation=eval_dataset)
+            course = Course(sources, encoder, args)
+            check_study(course.has_documents, args)
+            if course.has_documents:
+                course.write(wrapped)
+                self.material = course.rows
+            data = load_data(encoder, course.sources(holds_out=False), evaluation=eval_dataset)
             check_data(args, data.train.row_count, has_eval_data=data.test is not None)
-            job, test = job_for(data.train, encoder, args, held_out=data.test), data.test
+            questions = [item.question for item in course.items]
+            job, test = job_for(data.train, encoder, args, held_out=data.test, questions=questions), data.test
         else:
             test = None if eval_dataset is None else job.encoder.load(eval_dataset)
         super().__init__(
@@ -97,6 +107,8 @@ class MoETrainer(OverlayTrainer):
         is_random = any(rate for key, rate in rates.items() if "dropout" in key or "jitter" in key)
         is_steered = any(getattr(callback, "per_token", False) for callback in self.callback_handler.callbacks)
         self.runner.share_prefixes = not (is_random or is_steered or self.args.neftune_noise_alpha)
+        if self.material:
+            RunFolder(self.args.output_dir).save_material(self.material)
         with super().training_from(checkpoint):
             yield
 

@@ -1,6 +1,5 @@
 """What `moe-ft data` shows: the examples that `train` would make."""
 
-import re
 from itertools import zip_longest
 
 import numpy as np
@@ -14,25 +13,27 @@ from moe_ft.engine.hardware import default_device
 from moe_ft.errors import UserError
 from moe_ft.example import Example
 from moe_ft.loading import load_served_tokenizer
+from moe_ft.progress import printable
 from moe_ft.report.tables import print_rows, source_rows
-from moe_ft.settings import DataSettings, RunSettings
+from moe_ft.settings import DataSettings, RunSettings, StudySettings
+from moe_ft.study.course import Course
 from moe_ft.training.arguments import MoETrainingArguments
 from moe_ft.training.encoding import encoder_for
 from moe_ft.training.memory_plan import memory_per_rank
 from moe_ft.training.planning import Planner
 
-_CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _SHOWN_CHARACTERS = 1200  # of each stretch of an example
 
 
 class Preview:
-    def __init__(self, settings: RunSettings, data: DataSettings) -> None:
+    def __init__(self, settings: RunSettings, data: DataSettings, study: StudySettings) -> None:
         tokenizer = load_served_tokenizer(settings.model, settings.revision, settings.trust_remote_code)
         self.encoder = encoder_for(tokenizer, data, _limit_of_a_default_run(settings))
         objective = objective_of(settings, self.encoder.columns)
         self.data = load_data(
             self.encoder, settings.data, settings.data_weights, settings.eval_data, objective=objective
         )
+        self.data.train.notes |= Course(settings.data, self.encoder, study).preview
 
     def to_dict(self, count: int) -> dict[str, object]:
         examples = list(map(self._described, self.data.train[:count]))
@@ -79,7 +80,7 @@ def _limit_of_a_default_run(settings: RunSettings) -> Limit | None:
 def _styled(text: str, learn: bool, console: Console) -> tuple[str, str]:
     if len(text) > _SHOWN_CHARACTERS:
         text = f"{text[: _SHOWN_CHARACTERS // 2]} […] {text[-_SHOWN_CHARACTERS // 2 :]}"
-    text = _CONTROL_CHARACTER.sub(lambda found: repr(found[0])[1:-1], text)
+    text = printable(text)
     if not console.color_system or console.no_color:
         return f"⟦{text}⟧" if learn else text, ""
     return text, "black on green" if learn else "dim"

@@ -3,17 +3,11 @@
 from pathlib import Path
 
 import numpy as np
-import torch
-from peft import PeftModel
-from transformers import AutoModelForCausalLM
-from transformers.utils import CHAT_TEMPLATE_FILE
 
-from moe_ft.anatomy.layers import device_of, dtype_of, has_experts
+from moe_ft.anatomy.layers import device_of, dtype_of
 from moe_ft.data.encoder import Encoder
 from moe_ft.data.examples import Examples
 from moe_ft.data.objective import detect_objective
-from moe_ft.engine.experts import use_fast_experts
-from moe_ft.engine.hardware import default_device
 from moe_ft.engine.runner import Runner
 from moe_ft.engine.state import set_token_budget, token_budget_of
 from moe_ft.errors import UserError
@@ -26,18 +20,16 @@ from moe_ft.evaluation.skills import USUAL_REQUESTS
 from moe_ft.evaluation.tasks import Tasks
 from moe_ft.example import take_tokens
 from moe_ft.files import read_json, real_path
-from moe_ft.loading import base_checkpoint, load_model, load_tokenizer, load_trained
-from moe_ft.overlay.config import CONFIG_FILE, OverlayConfig, is_overlay
+from moe_ft.loading import load_model
 from moe_ft.overlay.model import OverlayModel
 from moe_ft.report.schema import Report
 from moe_ft.settings import DataSettings, EvalSettings, LoadSettings, require_positive
 from moe_ft.storage.checkpoint import Checkpoint
-from moe_ft.training.encoding import encoder_for, length_limit
 from moe_ft.training.folder.inputs import input_paths
 from moe_ft.training.folder.names import REPORT_DATA
 from moe_ft.training.folder.report import ReportFolder
 from moe_ft.training.folder.run import RunFolder
-from moe_ft.training.planning import compute_dtype
+from moe_ft.workflows.tuned import Tuned
 
 _QUANTIZATION_TOKENS = 2048
 
@@ -77,23 +69,6 @@ def evaluate_overlay(harness: Harness, model: OverlayModel, checkpoint: Checkpoi
     return report
 
 
-def peft_base(source: str) -> str | None:
-    """The base that a stock PEFT adapter folder names, or None if `source` is not one."""
-    file = Path(source, CONFIG_FILE)
-    return (read_json(file).get("base_model_name_or_path") or "") if file.exists() else None
-
-
-def _encoder(load: LoadSettings, data: DataSettings, base: Checkpoint) -> Encoder:
-    """With the template that the tuned model is served with."""
-    tokenizer = load_tokenizer(base.folder, trust_remote_code=load.trust_remote_code)
-    own_template = Path(load.model, CHAT_TEMPLATE_FILE)
-    if own_template.exists():
-        tokenizer.chat_template = own_template.read_text(encoding="utf-8")
-    elif is_overlay(load.model):
-        tokenizer.chat_template = OverlayConfig.read(load.model).chat_template or tokenizer.chat_template
-    return encoder_for(tokenizer, data, length_limit(base.config))
-
-
 def evaluate_saved(
     load: LoadSettings, settings: EvalSettings, data: DataSettings, base: str | None, output: Path, overwrite: bool
 ) -> None:
@@ -102,17 +77,9 @@ def evaluate_saved(
     completes_run = real_path(output) == real_path(load.model)
     folder = ReportFolder(output, overwrite, input_paths(settings, data), completes_run)
     folder.check()
-    is_run, run = is_overlay(load.model), RunFolder(load.model)
-    base = base if is_run else base or peft_base(load.model)
-    if not (is_run or base):
-        raise UserError(f"{load.model} is not a finished moe_ft run, so name the model it was tuned from with --base.")
-    checkpoint = (
-        base_checkpoint(load.model, base, load.trust_remote_code)
-        if is_run
-        else Checkpoint(str(base), load.revision, load.trust_remote_code)
-    )
+    tuned, run = Tuned(load, base), RunFolder(load.model)
     data.template_date = data.template_date or run.settings().get("template_date")
-    encoder = _encoder(load, data, checkpoint)
+    encoder = tuned.encoder(data)
     domains = run.domains()
     own = domains.popitem()[1] if domains else {}
     new = own.get("judged") or own.get("test")
@@ -121,22 +88,12 @@ def evaluate_saved(
     if settings.metrics and not new:
         raise UserError(f"--metrics needs --eval_data, since {load.model} held no rows out.")
     harness = make_harness(settings, encoder, new, domains)
+    harness.quiz = run.quiz()[: settings.eval_rows]
     encoder.require_named_columns()
-    device = default_device()
-    quantize = load.quantize or (OverlayConfig.read(load.model).quantize if is_run else None)
-    options = compute_dtype(load, device), device, quantize, load.fsdp_size, load.ep_size
-    if is_run:
-        report = evaluate_overlay(harness, load_trained(load.model, load_model(checkpoint, *options)), checkpoint)
-    elif peft_base(load.model) is not None:
-        # PEFT merges into plain tensors, in float32 so that small updates survive.
-        stock = AutoModelForCausalLM.from_pretrained(checkpoint.folder, dtype=torch.float32)
-        tuned = PeftModel.from_pretrained(stock, load.model).merge_and_unload().to(device, options[0])
-        use_fast_experts(tuned)
-        report = harness.run(Runner(load_model(checkpoint, *options)), Runner(tuned))
+    if tuned.is_run:
+        report = evaluate_overlay(harness, tuned.overlay, tuned.checkpoint)
     else:
-        tuned = load_model(Checkpoint(load.model, trust_remote_code=load.trust_remote_code), *options)
-        dense_base = not has_experts(checkpoint.model)
-        report = harness.run(Runner(load_model(checkpoint, *options, experts_on_disk=dense_base)), Runner(tuned))
+        report = harness.run(tuned.base_runner, tuned.runner)
     if (run.path / REPORT_DATA).exists():
         saved: Report = read_json(run.path / REPORT_DATA)
         if "training" in saved:
@@ -152,15 +109,8 @@ def inspect_saved(
     """Report on the routing of a checkpoint or a run."""
     folder = ReportFolder(output, overwrite, input_paths(data, also=sources.values()))
     folder.check()
-    is_run = is_overlay(load.model)
-    checkpoint = (
-        base_checkpoint(load.model, None, load.trust_remote_code)
-        if is_run
-        else Checkpoint(load.model, load.revision, load.trust_remote_code)
-    )
-    encoder = _encoder(load, data, checkpoint)
+    tuned = Tuned(load, needs_base=False)
+    encoder = tuned.encoder(data)
     domains = {name: take_tokens(encoder.load(source).shuffled(), tokens) for name, source in sources.items()}
     encoder.require_named_columns()
-    model = load_model(checkpoint, compute_dtype(load, default_device()), quantize=load.quantize)
-    runner = Runner(load_trained(load.model, model) if is_run else model)
-    folder.write({"model": load.model, "inspection": inspect_routing(runner, domains)})
+    folder.write({"model": load.model, "inspection": inspect_routing(tuned.runner, domains)})

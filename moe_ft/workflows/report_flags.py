@@ -6,7 +6,7 @@ from moe_ft.settings import EvalSettings, LoadSettings
 from moe_ft.training.flags import rules as flag_rules
 from moe_ft.training.flags.checks import check_processes
 from moe_ft.training.flags.idle import Idle, changed_values, refuse_idle
-from moe_ft.workflows.evaluate import peft_base
+from moe_ft.workflows.tuned import peft_base
 
 
 def check_eval_flags(load: LoadSettings, settings: EvalSettings, base: str | None) -> None:

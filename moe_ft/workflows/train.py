@@ -1,6 +1,9 @@
 """The whole of `moe-ft train`: check everything, prepare, train, save, evaluate, publish."""
 
+import hashlib
 import time
+from collections import Counter
+from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
@@ -26,7 +29,7 @@ from moe_ft.loading import load_model, load_served_tokenizer, load_trained
 from moe_ft.methods.auto import Choice
 from moe_ft.overlay.config import is_overlay
 from moe_ft.overlay.model import OverlayModel
-from moe_ft.progress import begin_phase, phases, say
+from moe_ft.progress import begin_phase, expect, phases, say
 from moe_ft.publish import hub
 from moe_ft.publish.export import export
 from moe_ft.report.schema import Report, Training
@@ -34,11 +37,12 @@ from moe_ft.routing.editing import selection_biases
 from moe_ft.routing.usage import PROFILE_TOKENS, measure_usage
 from moe_ft.settings import RunSettings
 from moe_ft.storage.checkpoint import Checkpoint
+from moe_ft.study.course import Course
 from moe_ft.training.arguments import MoETrainingArguments
 from moe_ft.training.batches import job_for
 from moe_ft.training.configure import candidate_method, configure
 from moe_ft.training.encoding import encoder_for
-from moe_ft.training.flags.checks import check_data, check_flags, check_objective
+from moe_ft.training.flags.checks import check_data, check_flags, check_objective, check_study
 from moe_ft.training.folder.damage import overlay_damage
 from moe_ft.training.folder.inputs import input_paths
 from moe_ft.training.folder.names import (
@@ -48,6 +52,7 @@ from moe_ft.training.folder.names import (
     REPORT_DATA,
     REPORT_PAGE,
     SETTINGS_FILE,
+    STUDY_FILE,
     WARM_UP_FOLDER,
     overlay_files,
 )
@@ -77,8 +82,6 @@ class Run:
             raise UserError("--output_dir must differ from --model.")
         self.continues = is_overlay(settings.model)
         inputs = input_paths(settings, args, also=[config_file])
-        self.output = OutputFolder(args, args.resume_from_checkpoint, inputs, self._outputs(), keeps_settings=True)
-        self.output.check()
         planner = Planner(settings, args, args.device, memory_per_rank(args.device, ranks.world_size()))
         if planner.published and settings.sharded:
             raise UserError("A checkpoint published in FP8 or MXFP4 cannot be sharded. Use DDP, or its bf16 version.")
@@ -88,24 +91,37 @@ class Run:
         self.encoder = encoder_for(tokenizer, args, planner.length_limit())
         self.objective = objective_of(settings, self.encoder.columns)
         check_objective(self.objective, settings, args)
-        held_out = settings.eval_rows if settings.report else 0
+        self.course = Course(settings.data, self.encoder, args)
+        check_study(self.course.has_documents, args)
+        self.output = OutputFolder(args, args.resume_from_checkpoint, inputs, self._outputs(), keeps_settings=True)
+        self.output.check()
+        self.replay_file = [] if args.replay in ("self", "none") else [self.encoder.load(args.replay)]
+        self.earlier = self._earlier_domains()
+        self._read_data(is_final=not self.course.has_documents)
+        self._require_memory(planner)
+        self.destination = hub.check_access(hub_destination(args)) if args.push_to_hub else None
+
+    def _read_data(self, is_final: bool = True) -> None:
+        """With documents this comes twice: on stand-ins, so that mistakes show early, and on the material."""
+        settings, args, items = self.settings, self.args, self.course.items
+        sources, held_out = self.course.sources(settings.report), settings.eval_rows if settings.report else 0
         self.data = load_data(
-            self.encoder, settings.data, settings.data_weights, settings.eval_data, held_out, self.objective
+            self.encoder, sources, settings.data_weights, settings.eval_data, held_out, self.objective, is_final
         )
         train, test = self.data.train, self.data.test
         check_data(args, train.row_count, has_eval_data=test is not None)
-        self.replay_file = [] if args.replay in ("self", "none") else [self.encoder.load(args.replay)]
-        self.earlier = self._earlier_domains()
         self.harness = make_harness(settings, self.encoder, test, self.earlier) if settings.report else None
-        if self.harness and self.data.test_is_by_source and len(self.data.parts) > 1:
-            self.harness.source_names = [part.name for part in self.data.parts]
         measured = list(self.harness.original.values()) if self.harness else []
         replayed = [parts["train"] for parts in self.earlier.values() if "train" in parts]
-        self.job = job_for(train, self.encoder, args, replayed, measured, test)
-        if self.harness and self.harness.skill_requests and settings.skill_requests is None:
+        questions = [item.question for item in items]
+        self.job = job_for(train, self.encoder, args, replayed, measured, test, questions)
+        if not self.harness:
+            return
+        self.harness.quiz = [item for item in items if item.is_held_out][: settings.eval_rows]
+        if self.data.test_is_by_source and len(self.data.parts) > 1:
+            self.harness.source_names = [part.name for part in self.data.parts]
+        if self.harness.skill_requests and settings.skill_requests is None:
             self.harness.skill_requests = requests_within(sum(self._work_before_report().values()))
-        self._require_memory(planner)
-        self.destination = hub.check_access(hub_destination(args)) if args.push_to_hub else None
 
     def _require_memory(self, planner: Planner) -> None:
         longest, batch_size = int(self.data.train.lengths.max()), self.args.per_device_train_batch_size
@@ -120,7 +136,7 @@ class Run:
     def _work_before_report(self) -> dict[str, float]:
         warms_up = "plugin" in candidate_method(self.settings, self.retains)
         training = training_work(self.job, self.retains, self.objective != "sft")
-        return {"Loading": 0.0} | expected_work(self.job, self.args.retention(), warms_up) | training
+        return {"Loading": 0.0} | self.course.work | expected_work(self.job, self.args.retention(), warms_up) | training
 
     def _expected_work(self) -> dict[str, float]:
         return self._work_before_report() | ({"Report": self.harness.expected_work} if self.harness else {})
@@ -134,6 +150,8 @@ class Run:
             names += overlay_files(WARM_UP_FOLDER)
         if self.continues:
             names.append(BASE_FOLDER)
+        if self.course.has_documents:
+            names.append(STUDY_FILE)
         if self.args.chat_template:
             names.append(CHAT_TEMPLATE_FILE)
         return names
@@ -151,9 +169,11 @@ class Run:
         return domains
 
     def execute(self) -> Report:
-        evaluating = f", and evaluating on {self.data.test.row_count} others" if self.data.test else ""
-        say(f"Training with {self.objective} on {self.data.train.row_count} rows{evaluating}.")
         with self.output.claimed(), phases(self._expected_work(), plain=bool(self.args.disable_tqdm)):
+            if self.course.has_documents:
+                self._study()
+            evaluating = f", and evaluating on {self.data.test.row_count} others" if self.data.test else ""
+            say(f"Training with {self.objective} on {self.data.train.row_count} rows{evaluating}.")
             description = self._description()
             if self.output.source:
                 description.require_same(self.output.source)
@@ -165,8 +185,18 @@ class Run:
             self._publish()
         return report
 
+    def _study(self) -> None:
+        """A resumed run goes on with the material that it began with."""
+        if self.output.source and (saved := self.output.source.material()):
+            self.course.rows, self.course.notes = saved, Counter(self.output.source.notes().get("study_notes"))
+        else:
+            self.course.write(self.base_model)
+        self._read_data()
+        expect(self._expected_work())
+
     def _description(self) -> Description:
         identity = {
+            "documents": hashlib.sha256("".join(self.course.text).encode()).hexdigest(),
             "training data": self.data.train.fingerprint,
             "replay data": [examples.fingerprint for examples in self.replay_file],
             "number of processes": ranks.world_size(),
@@ -177,7 +207,7 @@ class Run:
         """A run whose training is over may still lack its report or its upload."""
         steps = result["training"]["steps"]
         say(f"This run ended at step {steps}, so it trains no further.")
-        model = load_trained(self.folder.path, self._load_base()) if self.harness else None
+        model = load_trained(self.folder.path, self.base_model) if self.harness else None
         result["training"]["first_step"] = steps
         self._save_summary(result["training"], overlay_changed=False)
         return model, result
@@ -188,9 +218,10 @@ class Run:
         checkpoint = self.output.checkpoint_to_resume(self.settings.sharded)
         description.save(self.folder)
         self._keep_domains()
+        self._keep_material()
         if self.args.chat_template:
             self.folder.save_chat_template(self.encoder.tokenizer.chat_template)
-        model = OverlayModel(self._load_base())
+        model = OverlayModel(self.base_model)
         if self.continues:
             model.overlay.config.base_model = f"./{BASE_FOLDER}"
         trainer = self._prepare(model, checkpoint)
@@ -233,6 +264,16 @@ class Run:
             url = hub.push(self.folder.path, self.destination, self.args.hub_format, trust_remote_code=remote_code)
             say(f"Published {url}")
 
+    def _keep_material(self) -> None:
+        if self.harness and self.harness.quiz:
+            self.folder.note(quiz=[asdict(item) for item in self.harness.quiz])
+        if self.course.has_documents:
+            self.folder.save_material(self.course.rows)
+            self.folder.note(study_notes=dict(self.course.notes))
+            say(
+                f"The study material is in {self.output.home.path / STUDY_FILE}. It can be edited, and given as --data."
+            )
+
     def _keep_domains(self) -> None:
         preferred = {"train": self.data.train.preferred(), "test": self.data.test and self.data.test.preferred()}
         own = {part: examples for part, examples in preferred.items() if examples}
@@ -243,7 +284,8 @@ class Run:
             name = f"{name} ({len(self.earlier) + 1})"
         self.folder.keep_domains(self.earlier | {name: own})
 
-    def _load_base(self) -> PreTrainedModel:
+    @cached_property
+    def base_model(self) -> PreTrainedModel:
         settings, device = self.settings, self.args.device
         begin_phase("Loading")
         set_seed(self.args.seed)

@@ -9,7 +9,7 @@ import yaml
 from transformers import AutoModelForCausalLM
 
 from moe_ft.cli.main import COMMANDS
-from tests.conftest import cli, overlay, train_flags
+from tests.conftest import QUICK_DEMO, cli, overlay, train_flags
 from tests.tiny import chat_rows, save_tiny, write_rows
 
 
@@ -122,10 +122,7 @@ def test_eval_takes_an_adapter_from_another_tool(base, tmp_path):
 
 
 def test_the_demo(base, tmp_path, capsys):
-    assert (
-        cli("demo --model", base, "--output_dir", tmp_path / "demo", "--layers 1 --max_steps 2 --replay_tokens 500")
-        == 0
-    )
+    assert cli("demo --model", base, "--output_dir", tmp_path / "demo", QUICK_DEMO) == 0
     assert "before:" in capsys.readouterr().out and (tmp_path / "demo/report.html").exists()
 
 

@@ -125,6 +125,7 @@ def test_a_run_prints_its_phases_and_aligned_lines(train, tmp_path, capsys):
     titles = [line for line in lines if line.startswith("[")]
     assert titles == ["[1/5] Loading", "[2/5] Replay", "[3/5] Warm-up", "[4/5] Training", "[5/5] Report"]
     header, *rows = lines[lines.index(titles[3]) + 1 : lines.index(titles[4])]
+    assert rows.pop(2).split()[:3] == ["4/6", "held-out", "loss"]
     assert header.split() == ["step", "loss", "replay", "KL", "gradient", "rate", "left"]
     assert [row.split()[0] for row in rows] == ["2/6", "4/6", "6/6"] and {len(row) for row in rows} == {len(header)}
     assert "{'loss'" not in printed.out + printed.err and "\r" not in printed.err

@@ -11,7 +11,7 @@ from moe_ft.progress import track
 __all__ = ["TEMPERATURE", "TOP_K", "Request", "generate"]
 
 
-def generate(runner: Runner, requests: Sequence[Request], vocabulary: int, title: str) -> list[list[int]]:
+def generate(runner: Runner, requests: Sequence[Request], vocabulary: int, title: str | None) -> list[list[int]]:
     """Each request's tokens, ending in its stop token if it came to one. Every rank calls this, and gets them all.
 
     Tokens from `vocabulary` on are padding in the head, and are never chosen.

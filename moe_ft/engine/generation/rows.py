@@ -1,6 +1,6 @@
 """What is asked for, and the choice of each next token."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,6 +16,7 @@ class Request:
     limit: int
     stops: Collection[int]
     seed: int | None = None  # None takes the likeliest token; a seed samples
+    on_token: Callable[[int], None] | None = None
 
 
 class Row:
@@ -48,3 +49,5 @@ def add_tokens(rows: Sequence[Row], logits: Tensor) -> None:
     for row, token in zip(rows, top.indices.cpu().gather(1, choice)[:, 0].tolist(), strict=True):
         if not row.has_ended:
             row.tokens.append(token)
+            if row.request.on_token:
+                row.request.on_token(token)

@@ -81,6 +81,11 @@ def check_objective(objective: str, settings: RunSettings, args: MoETrainingArgu
         raise UserError("kto compares the rows of a batch, so --per_device_train_batch_size must be at least 2.")
 
 
+def check_study(has_documents: bool, args: MoETrainingArguments) -> None:
+    for note in refuse_idle([flag_rules.study_rule(has_documents)], changed_values(args), args.recorded_flags):
+        say(note)
+
+
 def check_processes(settings: LoadSettings) -> None:
     shards = max(settings.fsdp_size, settings.ep_size)
     if settings.sharded and (shards != ranks.world_size() or shards % settings.ep_size):

@@ -44,6 +44,10 @@ def objective_rules(objective: str, args: MoETrainingArguments) -> list[Idle]:
     ]
 
 
+def study_rule(has_documents: bool) -> Idle:
+    return Idle("study_questions", not has_documents, "unless documents are studied")
+
+
 def revision_rule(source: str) -> Idle:
     return Idle("revision", Path(source).is_dir(), f"on the folder {source}; it is for a Hub id")
 

@@ -8,6 +8,7 @@ from moe_ft.overlay.config import CONFIG_FILE, WEIGHTS_FILE
 SETTINGS_FILE = "run.yaml"
 REPORT_DATA, REPORT_PAGE = "report.json", "report.html"
 NOTES_FILE, DOMAINS_FILE = "private/notes.json", "private/domains.json"
+STUDY_FILE = "private/study.jsonl"
 BASE_FOLDER, WARM_UP_FOLDER = "base", "warm_up"
 
 

@@ -1,5 +1,6 @@
 """The files of a run: its settings, its notes, its checkpoints and its private samples."""
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -10,7 +11,10 @@ import yaml
 from transformers.utils import CHAT_TEMPLATE_FILE
 
 from moe_ft.data.conversation import Json
+from moe_ft.data.documents.material import Item, write_material
 from moe_ft.data.examples import Examples
+from moe_ft.data.files import file_parts
+from moe_ft.data.sources import rows_of
 from moe_ft.errors import UserError, first_line
 from moe_ft.example import Example, take_tokens
 from moe_ft.files import STATE_FOLDER, read_json, write_json, write_text
@@ -19,7 +23,14 @@ from moe_ft.overlay.config import CONFIG_FILE
 from moe_ft.overlay.model import OverlayModel
 from moe_ft.ownership import OwnFiles
 from moe_ft.report.schema import Report, WarmUpFigures
-from moe_ft.training.folder.names import DOMAINS_FILE, NOTES_FILE, SETTINGS_FILE, checkpoint_step, overlay_files
+from moe_ft.training.folder.names import (
+    DOMAINS_FILE,
+    NOTES_FILE,
+    SETTINGS_FILE,
+    STUDY_FILE,
+    checkpoint_step,
+    overlay_files,
+)
 from moe_ft.training.folder.unrecorded import unrecorded_files
 
 _DOMAIN_SAMPLE_TOKENS = 16_384
@@ -41,6 +52,8 @@ class RunNotes(Decisions, total=False):
     places: dict[str, list[str]]  # the real paths behind some settings
     result: Report | None  # what training gave, once it has ended
     stopped_early: bool
+    study_notes: dict[str, int]
+    quiz: list[dict[str, Json]]
     length: dict[str, float]
 
 
@@ -110,6 +123,20 @@ class RunFolder:
         (self.path / name).parent.mkdir(mode=0o700, exist_ok=True)
         write_json(self.path / name, value, indent)
         (self.path / name).chmod(0o600)  # the folder may be the user's, and open to others
+
+    @on_first_rank
+    def save_material(self, rows: list[Json]) -> None:
+        self.claim(STUDY_FILE)
+        (self.path / STUDY_FILE).parent.mkdir(mode=0o700, exist_ok=True)
+        write_material(rows, self.path / STUDY_FILE)
+
+    def material(self) -> list[Json]:
+        file = self.path / STUDY_FILE
+        return [row for _, row in rows_of(file_parts(file, Counter()))] if file.exists() else []
+
+    def quiz(self) -> list[Item]:
+        """The questions that the run held out."""
+        return [Item(**item) for item in self.notes().get("quiz", [])]
 
     def keep_domains(self, domains: dict[str, dict[str, Examples]]) -> None:
         """Token ids from each domain's `train` and `test` parts, for later runs to replay and to measure."""

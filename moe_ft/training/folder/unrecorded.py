@@ -7,7 +7,7 @@ from typing import Any
 from transformers.trainer import TRAINER_STATE_NAME
 
 from moe_ft.callbacks.base import METRICS_FILE
-from moe_ft.callbacks.snapshots import BUDGET_FOLDER
+from moe_ft.callbacks.snapshots import BEST_STEP_FOLDER, BUDGET_FOLDER
 from moe_ft.files import json_or_none
 from moe_ft.overlay.config import CONFIG_FILE, PEFT_TYPE
 from moe_ft.ownership import read_record
@@ -38,8 +38,8 @@ def unrecorded_files(folder: Path) -> list[str]:
         names += [SETTINGS_FILE, NOTES_FILE, DOMAINS_FILE]
     if names:
         names += [METRICS_FILE, *_overlay(folder, WARM_UP_FOLDER)]
-        for kept in (folder / BUDGET_FOLDER).glob("*"):
-            names += _overlay(folder, f"{BUDGET_FOLDER}/{kept.name}") if kept.name.isdecimal() else []
+        for kept in (*(folder / BUDGET_FOLDER).glob("*"), *(folder / BEST_STEP_FOLDER).glob("*")):
+            names += _overlay(folder, f"{kept.parent.name}/{kept.name}") if kept.name.isdecimal() else []
     return [name for name in names + _report(folder) if (folder / name).is_file()]
 
 

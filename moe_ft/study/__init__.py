@@ -1,0 +1,1 @@
+"""Study: the base model reads documents, and writes the questions and answers that teach them."""

@@ -1,0 +1,177 @@
+"""Finds the documents among a run's sources, and puts study material in their place."""
+
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
+from itertools import islice
+from pathlib import Path
+
+from moe_ft.anatomy.layers import ModelLike
+from moe_ft.data.conversation import Json, Text
+from moe_ft.data.documents.material import Item, is_material, items_of
+from moe_ft.data.documents.passages import Passage, passages_of
+from moe_ft.data.encoder import Encoder
+from moe_ft.data.examples import Examples
+from moe_ft.data.layouts import recognise
+from moe_ft.data.rows import Part, Row, numbered
+from moe_ft.data.sources import Source, Splits, open_source, rows_of
+from moe_ft.engine.runner import Runner
+from moe_ft.errors import UserError
+from moe_ft.example import Example
+from moe_ft.overlay.model import identity_of
+from moe_ft.progress import begin_phase, duration, say
+from moe_ft.retention.writer import Writer
+from moe_ft.settings import StudySettings
+from moe_ft.study.author import Author, questions_wanted
+
+MAX_CHARACTERS = 50_000_000
+_CHARACTERS_A_STATEMENT = 90
+_WORK_OF_A_QUESTION = 110  # with its answer, and its share of the passage and the restatement
+_TIMED_TOKENS = {"cpu": 256, "cuda": 4096}
+
+
+class Course:
+    """The `rows` are the material, once it has been written or restored. Until then, stand-ins of about its size."""
+
+    def __init__(self, sources: Sequence[Source], encoder: Encoder, settings: StudySettings) -> None:
+        self.encoder, self.settings, self.notes = encoder, settings, Counter[str]()
+        self._sources: list[Source | Splits] = list(sources)
+        self._documents: dict[int, list[tuple[str, str]]] = {}  # for each source: names and texts
+        self._reused: list[Json] = []
+        for number, source in enumerate(sources):
+            if isinstance(source, str | Path) or (settings.study == "true" and not isinstance(source, Examples)):
+                self._take_documents(number, open_source(source))
+        if settings.study == "true" and not encoder.tokenizer.chat_template:
+            raise UserError("--study true needs a model that can chat. Use an instruct model, or --chat_template FILE.")
+        if settings.study == "true" and not self._documents:
+            raise UserError("--study true needs documents or plain text, and --data has none.")
+        if self._characters > MAX_CHARACTERS:
+            raise UserError(
+                f"The documents have {self._characters:,} characters, and at most {MAX_CHARACTERS:,} can be studied. "
+                "Pass --study false to train on them as plain text."
+            )
+
+    def _take_documents(self, number: int, splits: Splits) -> None:
+        if any(is_material(row) for _, row in islice(rows_of(splits.train[:1]), self._has_files(number))):
+            self._reused += [row for _, row in rows_of([*splits.train, *splits.evaluation])]
+            self._sources[number] = replace(splits, trains_whole=True)
+            return
+        documents, others = list[tuple[str, str]](), list[Part]()
+        can_study = self.settings.study != "false" and self.encoder.tokenizer.chat_template
+        for part in splits.train:
+            if can_study and part.is_document:
+                documents += part.rows()
+            elif self.settings.study == "true":
+                rows = [(place, row, self._plain_text(row)) for place, row in part.rows()]
+                documents += [(place, text) for place, _, text in rows if text]
+                others.append(Part(part.name, [(place, row) for place, row, text in rows if not text].__iter__))
+            else:
+                others.append(part)
+        if any(text.strip() for _, text in documents):
+            self._documents[number] = documents
+            self._sources[number] = replace(splits, train=others, trains_whole=True)
+        else:
+            self._sources[number] = replace(splits, train=others) if not documents else splits
+
+    def _has_files(self, number: int) -> bool:
+        """Other sources may be streams, which can be read only once."""
+        return isinstance(self._sources[number], str | Path)
+
+    def _plain_text(self, row: Json) -> str:
+        try:
+            record = recognise(row, self.encoder.columns, Counter(), self.encoder.used_flags)
+        except UserError:
+            return ""  # reading the data reports it, with its place
+        return record.segments[0][0] if isinstance(record, Text) and len(record.segments) == 1 else ""
+
+    @property
+    def has_documents(self) -> bool:
+        return bool(self._documents)
+
+    @property
+    def _characters(self) -> int:
+        return sum(len(text) for documents in self._documents.values() for _, text in documents)
+
+    @property
+    def preview(self) -> dict[str, int]:
+        """A note for `moe-ft data`, which has no weights to write with."""
+        count = questions_wanted(self._characters // _CHARACTERS_A_STATEMENT + 1, self.settings.study_questions)
+        note = f"documents that training will study, writing about {count:,} questions; --study false trains their text"
+        return {note: sum(map(len, self._documents.values()))} if self._documents else {}
+
+    @cached_property
+    def _passages(self) -> dict[int, list[Passage]]:
+        return {
+            number: [passage for name, text in documents for passage in passages_of(name, text)]
+            for number, documents in self._documents.items()
+        }
+
+    @cached_property
+    def _author(self) -> Author:
+        passages = [passage for own in self._passages.values() for passage in own]
+        return Author(passages, self.settings.study_questions)
+
+    @cached_property
+    def rows(self) -> list[Json]:
+        return self._as_rows(self._author.stand_ins()) if self._documents else []
+
+    def _as_rows(self, items: Sequence[Item]) -> list[Json]:
+        source_of = {passage.file: number for number, own in self._passages.items() for passage in own}
+        return [item.to_row(source_of[item.file]) for item in items]
+
+    @property
+    def text(self) -> list[str]:
+        """What the material is made from."""
+        return [passage.text for own in self._passages.values() for passage in own]
+
+    @property
+    def items(self) -> list[Item]:
+        """Those of material that was given as data as well."""
+        return items_of([*self._reused, *self.rows])
+
+    @property
+    def work(self) -> dict[str, float]:
+        return {"Study": self._author.questions * _WORK_OF_A_QUESTION} if self._documents else {}
+
+    def write(self, model: ModelLike) -> None:
+        base = Runner.base_of(model)
+        seconds = self.work["Study"] * _seconds_a_token(base)
+        begin_phase("Study")
+        say(
+            f"Writing up to {self._author.questions:,} questions on {len(self._author.facts):,} statements, in about "
+            f"{duration(seconds)}. --study_questions sets the amount, and --study false trains on the text alone."
+        )
+        self.rows = self._as_rows(self._author.write(Writer(base, self.encoder, identity_of(model))))
+        self.notes = +self._author.notes
+
+    def sources(self, holds_out: bool) -> list[Source | Splits]:
+        """With the material in the place of the documents."""
+        sources = list(self._sources)
+        for place, number in enumerate(self._documents):
+            splits = sources[number]
+            assert isinstance(splits, Splits)
+            train, test = (Part("", partial(self._rows_of, number, split)) for split in ("train", "test"))
+            apart = [test] if holds_out and any(test.rows()) else []
+            sources[number] = replace(
+                splits,
+                train=[*splits.train, train, *([] if holds_out else [test])],
+                evaluation=[*splits.evaluation, *apart],
+                notes=splits.notes + (Counter() if place else self.notes),
+            )
+        return sources
+
+    def _rows_of(self, source: int, split: str) -> Iterator[Row]:
+        for place, row in numbered("the study material", self.rows):
+            if row.get("metadata", {}).get("source", source) == source and row.get("split", "train") == split:
+                yield place, row
+
+
+def _seconds_a_token(runner: Runner) -> float:
+    tokens = min(_TIMED_TOKENS.get(runner.device.type, 256), runner.token_budget)
+    rows = [Example.of(range(start, start + 32)) for start in range(3, 3 + max(tokens // 32, 1))]
+    runner.share_prefixes, started = False, time.perf_counter()
+    runner.mean_loss(rows)
+    runner.share_prefixes = True
+    return (time.perf_counter() - started) / sum(map(len, rows))
