@@ -14,7 +14,7 @@ from moe_ft.example import Example
 from moe_ft.methods import presets
 from moe_ft.overlay.config import OverlayConfig
 from moe_ft.overlay.tensors import Overlay
-from moe_ft.publish.peft_format import write_peft_adapter
+from moe_ft.publish.adapters import Adapter
 
 
 def peer_trainer(model: Any, tokenizer: Any, examples: Sequence[Example], **settings: Any) -> Any:
@@ -23,7 +23,7 @@ def peer_trainer(model: Any, tokenizer: Any, examples: Sequence[Example], **sett
     overlay.rebuild()
     overlay.draw_low_rank(SFTConfig.seed)
     with tempfile.TemporaryDirectory() as folder:
-        write_peft_adapter(overlay, Path(folder), overlay.base_tensor)
+        Adapter(overlay).write_for_peft(Path(folder))
         adapted = PeftModel.from_pretrained(model, folder, is_trainable=True)
     # Mixed precision follows the weights, since TRL's own default would emulate bfloat16 on a CPU that lacks it.
     fixed = {"bf16": model.dtype == torch.bfloat16, "use_cpu": not torch.cuda.is_available(), "max_length": None}

@@ -14,7 +14,7 @@ from moe_ft.engine.runner import Runner
 from moe_ft.errors import UserError
 from moe_ft.example import take_tokens
 from moe_ft.files import PathLike
-from moe_ft.loading import TrainedOptions, load_tokenizer, load_trained
+from moe_ft.loading import TrainedOptions, as_trained, load_tokenizer, load_trained
 from moe_ft.methods import presets
 from moe_ft.overlay.config import OverlayConfig
 from moe_ft.overlay.fold import merged_model
@@ -124,8 +124,7 @@ class MoEAdapter:
 
     def _encoder(self, tokenizer: PreTrainedTokenizerBase | None) -> Encoder:
         if tokenizer is None:
-            tokenizer = load_tokenizer(self.config.base_model, self.config.base_revision)
-            tokenizer.chat_template = self.config.chat_template or tokenizer.chat_template
+            tokenizer = as_trained(load_tokenizer(self.config.base_model, self.config.base_revision), self.config)
         return Encoder(tokenizer)
 
     def warm_up(

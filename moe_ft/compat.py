@@ -13,7 +13,7 @@ from typing import Any, cast
 import torch
 from peft.utils.constants import DUMMY_TARGET_MODULES
 from torch import Tensor, nn
-from transformers import PreTrainedConfig, Trainer, TrainerControl, TrainerState, TrainingArguments
+from transformers import PreTrainedConfig, PreTrainedModel, Trainer, TrainerControl, TrainerState, TrainingArguments
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
     WeightConverter,
@@ -56,10 +56,12 @@ def _private(name: str) -> Callable[..., Any]:
 
 # Models
 
+OWN_EXPERTS = "moe_ft"  # the name under which its experts function is registered
 NAME_IN_CONFIG_FILE = "_name_or_path"  # the key of config.json that says where a model was loaded from
 MADE_FROM_MODEL_CONFIG = "_from_model_config"  # a key of generation_config.json
 
 attention_implementation: Callable[[PreTrainedConfig], str] = _private("_attn_implementation")
+experts_implementation: Callable[[PreTrainedConfig], str] = _private("_experts_implementation")
 supports_sdpa: Callable[[nn.Module], bool] = _private("_supports_sdpa")
 device_mesh = _private("_device_mesh")
 weight_conversions = _private("_weight_conversions")  # what gives tensors their names on disk
@@ -83,12 +85,9 @@ def set_checkpoint_function(layer: nn.Module, function: Callable[..., object]) -
     vars(layer)["_gradient_checkpointing_func"] = function
 
 
-def commit_of(config: PreTrainedConfig) -> str | None:
-    return getattr(config, "_commit_hash", None)
-
-
-def set_commit(config: PreTrainedConfig, commit: str | None) -> None:
-    vars(config)["_commit_hash"] = commit
+def model_from_config(kind: type[PreTrainedModel], config: PreTrainedConfig, **options: object) -> PreTrainedModel:
+    """What the auto classes call, once they have chosen the class."""
+    return kind._from_config(config, **options)
 
 
 def names_kept_in_float32(model: nn.Module, dtype: torch.dtype) -> list[str]:

@@ -5,20 +5,24 @@ from typing import TypedDict, Unpack
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import AutoTokenizer, GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from moe_ft import compat
-from moe_ft.anatomy.layers import find_layers, has_experts, owner_of
+from moe_ft.anatomy.layers import find_layers, has_experts, owner_of, vocabulary_of
 from moe_ft.engine.experts import use_fast_experts
 from moe_ft.engine.hardware import default_device, default_dtype
+from moe_ft.engine.state import state_of
 from moe_ft.engine.tiles import Stack
 from moe_ft.errors import UserError, first_line
 from moe_ft.files import PathLike
 from moe_ft.overlay.config import OverlayConfig, absolute_source, is_overlay
 from moe_ft.overlay.fold import unfilled_model
+from moe_ft.overlay.identity import require_same_files
 from moe_ft.overlay.model import OverlayModel
+from moe_ft.overlay.vocabulary import fill_new_rows, restore_tokens
 from moe_ft.progress import track
 from moe_ft.storage.checkpoint import Checkpoint
+from moe_ft.storage.repository import trust_advice
 from moe_ft.storage.stacks import DiskStack, StoredStack
 from moe_ft.storage.stacks import quantize as quantize_stack
 
@@ -44,7 +48,7 @@ def load_tokenizer(
     try:
         tokenizer = AutoTokenizer.from_pretrained(source, revision=revision, trust_remote_code=trust_remote_code)
     except (OSError, ValueError) as error:
-        raise UserError(f"Cannot load the tokenizer of {source}: {first_line(error)}") from error
+        raise UserError(f"Cannot load the tokenizer of {source}: {first_line(error)}{trust_advice(error)}") from error
     if not tokenizer("a", add_special_tokens=False).input_ids:
         raise UserError(f"{source} has no tokenizer files.")
     return tokenizer
@@ -53,11 +57,15 @@ def load_tokenizer(
 def load_served_tokenizer(
     source: PathLike, revision: str | None = None, trust_remote_code: bool = False
 ) -> PreTrainedTokenizerBase:
-    """A checkpoint's tokenizer, or that of a run's base with the template that the run was trained with."""
+    """A checkpoint's tokenizer, or that of a run's base with the template and tokens that the run was trained with."""
     if not is_overlay(source):
         return load_tokenizer(source, revision, trust_remote_code)
     config = OverlayConfig.read(source)
-    tokenizer = load_tokenizer(config.base_location(source), config.base_revision, trust_remote_code)
+    return as_trained(load_tokenizer(config.base_location(source), config.base_revision, trust_remote_code), config)
+
+
+def as_trained(tokenizer: PreTrainedTokenizerBase, config: OverlayConfig) -> PreTrainedTokenizerBase:
+    restore_tokens(config, tokenizer)
     tokenizer.chat_template = config.chat_template or tokenizer.chat_template
     return tokenizer
 
@@ -89,7 +97,7 @@ def load_model(
     else:
         model = _load_streaming(checkpoint, dtype, device, quantize, experts_on_disk)
     model.name_or_path = model.config.name_or_path = checkpoint.source
-    compat.set_commit(model.config, checkpoint.revision)
+    state_of(model).folder = checkpoint.folder
     vars(model)["expert_quantization"] = quantize
     if has_experts(model):
         use_fast_experts(model)
@@ -101,7 +109,11 @@ def base_checkpoint(run: PathLike, base: PathLike | None = None, trust_remote_co
     config = OverlayConfig.read(run)
     if not (base or config.base_model):
         raise UserError(f"{run} does not say where its base model is. Name it with --base.")
-    return Checkpoint(base or config.base_location(run), None if base else config.base_revision, trust_remote_code)
+    is_recorded = not base or str(base) == config.base_model
+    revision = config.base_revision if is_recorded else None
+    checkpoint = Checkpoint(base or config.base_location(run), revision, trust_remote_code)
+    require_same_files(config, checkpoint)
+    return checkpoint
 
 
 def load_trained(
@@ -117,8 +129,13 @@ def load_trained(
         options.setdefault("quantize", config.quantize)
         base = load_model(checkpoint, **options)
         config.base_model = absolute_source(checkpoint.source)
+    rows = vocabulary_of(base)
+    if config.vocabulary and config.vocabulary != rows:
+        base.resize_token_embeddings(config.vocabulary, mean_resizing=False)
     model = OverlayModel(base, config)
     model.overlay.load(run)
+    if config.vocabulary:
+        fill_new_rows(model.overlay, rows)
     return model
 
 
@@ -126,13 +143,13 @@ def _load_sharded(checkpoint: Checkpoint, dtype: torch.dtype, fsdp_size: int, ep
     from transformers.distributed import DistributedConfig
 
     sharding = DistributedConfig(fsdp_size=max(fsdp_size, ep_size), ep_size=ep_size)
-    return AutoModelForCausalLM.from_pretrained(checkpoint.folder, dtype=dtype, distributed_config=sharding)
+    return type(checkpoint.model).from_pretrained(checkpoint.folder, dtype=dtype, distributed_config=sharding)
 
 
 def _load_streaming(
     checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device, quantize: str | None, on_disk: bool
 ) -> PreTrainedModel:
-    model = unfilled_model(checkpoint.config, dtype)
+    model = unfilled_model(checkpoint.config, type(checkpoint.model), dtype)
     layers = find_layers(model) if has_experts(model) else []
     stacks = {name for layer in layers for name in layer.expert_names[:2]}
     read_cached = lru_cache(maxsize=2)(checkpoint.read)

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from _typeshed import DataclassInstance
 
 METHODS = ("lora", "plugin", "experts", "last", "full", "shared")
+EXPORT_FORMATS = ("merged", "peft", "sglang")
 WARM_UP_STEPS = ("rows", "imitate", "task")
 
 
@@ -96,6 +97,7 @@ class EvalSettings:
     )
     metrics: list[str] = option([], "`evaluate` metrics (names or paths) over answers generated for the new domain.")
     tasks: list[str] = option([], "lm-evaluation-harness tasks (names or YAML files) to run before and after.")
+    run_task_code: bool = option(False, "Let tasks such as humaneval run the code that the model writes.")
     task_limit: int | None = option(None, "Most documents of each task.")
 
     def __post_init__(self) -> None:

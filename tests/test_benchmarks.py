@@ -1,6 +1,7 @@
 import json
 import re
 from argparse import Namespace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -93,3 +94,11 @@ def test_early_stopping_scores_what_it_scores_exactly():
     features, rows = torch.randn(50, 8, generator=torch.Generator().manual_seed(0)), torch.eye(8).repeat(2, 1)
     torch.testing.assert_close(early_logits(features, rows, lead=9), features @ rows.T)
     assert early_logits(features, rows, lead=0)[:, 8:].isinf().all()
+
+
+def test_the_serving_check_fails_on_a_mismatch(base, monkeypatch):
+    from eval import serving
+
+    monkeypatch.setattr(serving.subprocess, "run", lambda *_, **__: SimpleNamespace(stdout="another answer"))
+    with pytest.raises(SystemExit, match="1"):
+        serving.main([str(base), "convert_hf_to_gguf.py"])

@@ -106,10 +106,11 @@ def test_selection_biases_stay_in_float32():
     assert "e_score_correction_bias" in compat.names_kept_in_float32(tiny_model("deepseek_v3"), torch.bfloat16)
 
 
-def test_a_commit_is_not_saved_with_the_config():
-    config = tiny_model().config
-    compat.set_commit(config, "abc")
-    assert compat.commit_of(config) == "abc" and "abc" not in config.to_json_string()
+def test_a_model_is_built_from_its_class_in_the_given_type():
+    stock = tiny_model()
+    model = compat.model_from_config(type(stock), stock.config, dtype=torch.bfloat16)
+    assert type(model) is type(stock) and model.dtype == torch.bfloat16
+    assert compat.experts_implementation(model.config) in ("eager", "grouped_mm")
 
 
 def test_one_process_drives_one_device(tmp_path):

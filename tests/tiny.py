@@ -58,7 +58,7 @@ _SPECIAL = {
     "flint": {"mlp_only_layers": [0]},
     "kolibri1_1": {"mlp_only_layers": [0], "index_num_heads": 1},
     "exaone_moe": {"num_hidden_layers": 4},
-    "gemma4_text": {"layer_types": ["sliding_attention", "full_attention"], "global_head_dim": 16},
+    "gemma4_text": {"layer_types": ["sliding_attention", "full_attention"], "global_head_dim": 32},
     "granitemoehybrid": {"layer_types": ["mamba", "attention"]},
     "inkling2_loop_text": {
         "num_hidden_layers": 3,
@@ -69,6 +69,7 @@ _SPECIAL = {
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "kimi_linear": _HYBRID | {"mlp_layer_types": ["sparse"] * 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
+    "llama4_text": {"attention_chunk_size": 8, "no_rope_layers": [1, 0], "floor_scale": 4},
     "mimo_v2_flash": {"head_dim": 24, "num_key_value_heads": 1},
     "minimax_m3_vl_text": {"rotary_dim": 8},
     "nemotron_h": {"layers_block_type": ["mamba", "moe", "attention", "moe"], "num_hidden_layers": 4},

@@ -5,18 +5,15 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from moe_ft import compat
-from moe_ft.anatomy.layers import find_layers, named_tensors
+from moe_ft.anatomy.classes import weightless_model
+from moe_ft.anatomy.layers import MoELayer, find_layers, named_tensors
 from moe_ft.errors import UserError
 
+DORMANT_BIAS = -1e4
 _COUNT_KEYS = ("num_local_experts", "n_routed_experts", "num_experts", "moe_num_experts")
-
-
-def weightless_model(config: PreTrainedConfig, **options: object) -> PreTrainedModel:
-    with torch.device("meta"):
-        return AutoModelForCausalLM.from_config(copy.deepcopy(config), **options)
 
 
 def stock_config(config: PreTrainedConfig) -> PreTrainedConfig:
@@ -68,6 +65,9 @@ class Growth:
     def config(self, config: PreTrainedConfig) -> PreTrainedConfig:
         return _with_count(config, self.count_keys, self.new_count)
 
+    def weightless(self, like: PreTrainedModel) -> PreTrainedModel:
+        return weightless_model(self.config(like.config), type(like))
+
 
 def _with_count(config: PreTrainedConfig, keys: list[str], count: int) -> PreTrainedConfig:
     config = stock_config(config)
@@ -76,9 +76,10 @@ def _with_count(config: PreTrainedConfig, keys: list[str], count: int) -> PreTra
     return config
 
 
-def plan_growth(config: PreTrainedConfig, change: int) -> Growth:
+def plan_growth(model: PreTrainedModel, change: int) -> Growth:
     """Plan for `change` more experts in every layer; a negative number plans for fewer."""
-    before = weightless_model(stock_config(config))
+    config = model.config
+    before = weightless_model(stock_config(config), type(model))
     layers = find_layers(before)
     count, groups = layers[0].num_experts, expert_groups(config)
     if change % groups:
@@ -87,7 +88,7 @@ def plan_growth(config: PreTrainedConfig, change: int) -> Growth:
             f"{groups}, not by {abs(change)}."
         )
     keys = [key for key in _COUNT_KEYS if vars(config.get_text_config()).get(key) == count]
-    after = weightless_model(_with_count(config, keys, count + change))
+    after = weightless_model(_with_count(config, keys, count + change), type(model))
     if any(layer.num_experts != count + change for layer in find_layers(after)):
         raise UserError(f"The config of {config.model_type} cannot express {count + change} experts in every layer.")
     shapes = {name: tensor.shape for name, tensor in named_tensors(before)}
@@ -107,3 +108,24 @@ def plan_growth(config: PreTrainedConfig, change: int) -> Growth:
     routers = {layer.router_name: after.get_submodule(layer.router_name) for layer in layers}
     counts |= {f"{name}.config": vars(router)["config"] for name, router in routers.items() if "config" in vars(router)}
     return Growth(count, count + change, groups, keys, axes, counts)
+
+
+def is_bias(name: str) -> bool:
+    return "bias" in name.rpartition(".")[2]
+
+
+def inner_width(layer: MoELayer) -> int:
+    return layer.experts.down_proj.shape[1 if layer.experts.is_transposed else 2]
+
+
+def cut_experts(stack: Tensor, axis: int, halves: int, factor: int) -> Tensor:
+    """Each expert becomes `factor` with a part of its neurons. Along `axis`, these come in `halves`: gate, then up."""
+    neurons = stack.movedim(axis, 1)
+    parts = neurons.unflatten(1, (halves, factor, -1)).transpose(1, 2).flatten(2, 3).flatten(0, 1)
+    return parts.movedim(1, axis).contiguous()
+
+
+def split_gain(layer: MoELayer, config: PreTrainedConfig, factor: int) -> int:
+    """The parts of a cut expert share its weight, except under a sigmoid that is not renormalised."""
+    is_renormalised = getattr(config.get_text_config(), "norm_topk_prob", True) is not False
+    return 1 if layer.selection_bias_name and not is_renormalised else factor

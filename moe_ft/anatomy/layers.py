@@ -122,18 +122,27 @@ def _is_experts(module: nn.Module) -> TypeGuard[ExpertsModule]:
     return "is_transposed" in vars(module) and "has_gate" in vars(module)
 
 
+def _experts_modules(model: PreTrainedModel) -> Iterator[tuple[str, ExpertsModule]]:
+    for name, module in model.named_modules():
+        if type(module).__name__ == "Llama4TextMoe":
+            from moe_ft.anatomy.llama4 import give_shared_interface
+
+            give_shared_interface(module, model.config.get_text_config())
+        if _is_experts(module):
+            yield name, module
+
+
 def has_experts(model: ModelLike) -> bool:
-    return any(map(_is_experts, stock_model(model).modules()))
+    return any(_experts_modules(stock_model(model)))
 
 
 def find_layers(model: ModelLike) -> list[MoELayer]:
     """The model's MoE layers in order; under an overlay, the overlay's own descriptions of them."""
     model = stock_model(model)
     layers = []
-    for name, module in model.named_modules():
-        if _is_experts(module):
-            forward = module.forward
-            layers.append(forward.layer if isinstance(forward, LayerForward) else _describe(model, name, module))
+    for name, module in _experts_modules(model):
+        forward = module.forward
+        layers.append(forward.layer if isinstance(forward, LayerForward) else _describe(model, name, module))
     if not layers or model.get_output_embeddings() is None:
         raise UserError(_refusal(model))
     return layers
@@ -232,9 +241,9 @@ def linear_roles(model: PreTrainedModel, indices: Iterable[int]) -> dict[str, st
         prefix, decoder = decoders[index]
         layer = moe.get(index)
         for name, module in decoder.named_modules(prefix=prefix):
-            # Routers, gates and indexers choose rather than transform. Mamba reads dt_proj's weight without calling it.
-            chooses = re.search("indexer|dt_proj", name) or (layer and f"{name}.".startswith(f"{layer.router_name}."))
-            if type(module) is not nn.Linear or chooses or module.out_features == 1:
+            # Routers, gates and indexers choose rather than transform.
+            chooses = "indexer" in name or (layer and f"{name}.".startswith(f"{layer.router_name}."))
+            if type(module) is not nn.Linear or chooses or module.out_features == 1 or _is_fused(model, name):
                 continue
             if re.search("attn|attention|mamba|conv", name) or (layer is None and ".mixer." in name):
                 roles[f"{name}.weight"] = "attention"
@@ -243,8 +252,18 @@ def linear_roles(model: PreTrainedModel, indices: Iterable[int]) -> dict[str, st
     return roles
 
 
+def _is_fused(model: PreTrainedModel, name: str) -> bool:
+    """Mamba's kernels read these maps' weights without calling them, so LoRA there would not train on a GPU."""
+    mixer, leaf = owner_of(model, name)
+    return leaf == "dt_proj" or (leaf in ("out_proj", "x_proj") and "Mamba" in type(mixer).__name__)
+
+
 def _embeddings(model: ModelLike) -> Tensor:
     return cast(Tensor, stock_model(model).get_input_embeddings().weight)
+
+
+def vocabulary_of(model: ModelLike) -> int:
+    return len(_embeddings(model))
 
 
 def device_of(model: ModelLike) -> torch.device:

@@ -1,6 +1,7 @@
 """moe-ft export"""
 
 from moe_ft.cli.parsing import SWITCH, Parser
+from moe_ft.settings import EXPORT_FORMATS
 
 _CHECK_TOKENS = 512
 
@@ -15,7 +16,7 @@ def main(argv: list[str]) -> None:
     parser = Parser("export")
     add_run_arguments(parser)
     parser.add_argument("--to", required=True, help="A new or empty folder.")
-    parser.add_argument("--format", choices=("merged", "peft"), default="merged")
+    parser.add_argument("--format", choices=EXPORT_FORMATS, default="merged")
     parser.add_argument("--dtype", choices=("bfloat16", "float32"), help="By default the base's own.")
     parsed = parser.parse_args(argv)
 
@@ -35,6 +36,7 @@ def main(argv: list[str]) -> None:
     print(f"Wrote {parsed.to}")
     if (
         parsed.format == "merged"
-        and (kl := export_drift(parsed.run, parsed.to, parsed.base, _CHECK_TOKENS)) is not None
+        and (kl := export_drift(parsed.run, parsed.to, parsed.base, _CHECK_TOKENS, parsed.trust_remote_code))
+        is not None
     ):
         print(f"The run trained on quantised experts. KL(trained || export) is {kl:.3g} nats a token.")

@@ -29,6 +29,7 @@ class Batch:
     nodes: list[np.ndarray]  # for each example, the node of each of its tokens
     groups: list[Tensor] = field(default_factory=list)  # packed only: nodes of similar examples, (examples, length)
     origins: Tensor | None = None  # packed only: each node's place in the flattened groups; None if already in order
+    examples: list[Example] = field(default_factory=list)  # of the members
     share: float = 1.0  # this pass's weight in its optimiser step's mean over tokens; the trainer sets it
     needed: Tensor | None = None  # (nodes, 1) False where the last layer's output is not read
     memory: KeyValues | None = None  # in generation: where attention keeps keys and values
@@ -95,6 +96,7 @@ def make_batch(
         targets=put(np.concatenate([example.ids[example.labelled] for example in chosen])),
         label_counts=[example.label_count for example in chosen],
         nodes=nodes,
+        examples=chosen,
     )
     if not packed:
         batch.inputs |= {"input_ids": put(ids).view(-1, longest), "attention_mask": batch.uses.view(-1, longest)}

@@ -15,7 +15,6 @@ from moe_ft.anatomy.layers import ExpertsModule, ModelLike, expert_tensors, find
 from moe_ft.engine.tiles import Stack, Tile, make_tiles
 from moe_ft.ranks import rank
 
-IMPLEMENTATION = "moe_ft"
 Activation = Callable[[Tensor], Tensor]
 
 
@@ -187,11 +186,15 @@ def run_experts(
         with _without_autocast(hidden):
             return _Experts.apply(hidden, weights, plan, up, up_bias, up_a, up_b, down, down_bias, down_a, down_b)
 
-    if not module.has_post_expert_norm:
+    scales_inputs = getattr(module, "scales_inputs", False)
+    if not (module.has_post_expert_norm or scales_inputs):
         return apply(hidden, index, weights)
-    # The norm comes between an expert and its weight, so each slot is run as a token of its own.
-    ids = index.flatten().clamp(0, count - 1)
-    rows = apply(hidden.repeat_interleave(index.shape[1], 0), ids[:, None], (weights != 0).view(-1, 1).to(hidden.dtype))
+    # The weight does not simply multiply an expert's output, so each slot is run as a token of its own.
+    ids, is_used = index.flatten().clamp(0, count - 1), (weights != 0).view(-1, 1).to(hidden.dtype)
+    rows = hidden.repeat_interleave(index.shape[1], 0)
+    if scales_inputs:
+        return apply(rows * weights.reshape(-1, 1), ids[:, None], is_used).view(*index.shape, -1).sum(1)
+    rows = apply(rows, ids[:, None], is_used)
     rows = compat.post_expert_norm(module)(rows, torch.as_tensor(members, device=ids.device)[ids])
     return (rows.view(*index.shape, -1) * weights[..., None]).sum(1).to(hidden.dtype)
 
@@ -230,10 +233,10 @@ def _base_experts(module: ExpertsModule, hidden: Tensor, index: Tensor, weights:
     return run_experts(module, tensors, hidden, index, weights, low_rank, members)
 
 
-compat.ALL_EXPERTS_FUNCTIONS.register(IMPLEMENTATION, _base_experts)
+compat.ALL_EXPERTS_FUNCTIONS.register(compat.OWN_EXPERTS, _base_experts)
 
 
 def use_fast_experts(model: ModelLike) -> None:
     for layer in find_layers(model):
-        compat.set_experts_implementation(layer.experts.config, IMPLEMENTATION)
+        compat.set_experts_implementation(layer.experts.config, compat.OWN_EXPERTS)
         _expert_counts[layer.experts] = layer.num_experts

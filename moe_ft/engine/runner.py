@@ -96,7 +96,7 @@ class Runner:
 
     def _filler(self) -> Batch:
         batch = self.batch([Example.of([0, 0])])
-        batch.members, batch.label_counts, batch.nodes = [], [], []
+        batch.members, batch.label_counts, batch.nodes, batch.examples = [], [], [], []
         batch.uses = torch.zeros_like(batch.uses)
         return batch
 
@@ -179,9 +179,8 @@ class Runner:
             return output
 
         with self.model.get_output_embeddings().register_forward_hook(known):
-            logits = self.model(
-                input_ids=torch.ones(1, 2, dtype=torch.long, device=self.device), use_cache=False
-            ).logits
+            ids = torch.ones(1, 2, dtype=torch.long, device=self.device)
+            logits = self.model(input_ids=ids, use_cache=False, output_router_logits=False).logits
         seen, fed = logits[0, 0, :4].double().cpu(), torch.tensor(_PROBE_LOGITS).double()
         gains = seen / fed
         if gains[-1] < 0.5 * gains[0]:  # the largest logit fell far short, so it shows the cap

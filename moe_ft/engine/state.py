@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from pathlib import Path
 from weakref import WeakKeyDictionary
 
 from torch import nn
@@ -29,6 +30,7 @@ class Traits:
 @dataclass
 class ModelState:
     token_budget: int | None = None
+    folder: Path | None = None  # that `load_model` read it from
     traits: dict[tuple[str, int], Traits] = field(default_factory=dict)  # by attention and by the head's size
 
 

@@ -24,8 +24,11 @@ def suite_sample(encoder: Encoder, tokens: int) -> list[Example]:
     return [example for examples in suite.values() for example in measured_part(examples, tokens // len(suite))]
 
 
-def export_drift(run: PathLike, folder: PathLike, base: PathLike | None, tokens: int) -> float | None:
+def export_drift(
+    run: PathLike, folder: PathLike, base: PathLike | None, tokens: int, trust_remote_code: bool = False
+) -> float | None:
     """KL(trained || export) on the built-in suite; None if the run did not train on quantised experts."""
-    if not (OverlayConfig.read(run).quantize or base_checkpoint(run, base).quantization):
+    if not (OverlayConfig.read(run).quantize or base_checkpoint(run, base, trust_remote_code).quantization):
         return None
-    return kl_to_checkpoint(load_trained(run, base), folder, suite_sample(Encoder(load_tokenizer(folder)), tokens))
+    sample = suite_sample(Encoder(load_tokenizer(folder, trust_remote_code=trust_remote_code)), tokens)
+    return kl_to_checkpoint(load_trained(run, base, trust_remote_code), folder, sample)

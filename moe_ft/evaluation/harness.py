@@ -1,6 +1,8 @@
 """Everything that a report says about a base and a tuned model."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import cache, partial
 
 import numpy as np
 from torch import Tensor
@@ -11,6 +13,7 @@ from moe_ft.data.encoder import Encoder
 from moe_ft.data.examples import Examples
 from moe_ft.data.inputs import own_inputs
 from moe_ft.engine.runner import Runner
+from moe_ft.errors import first_line
 from moe_ft.evaluation.answers import decode, generate_answers, habits, split_example
 from moe_ft.evaluation.comparison import Comparison, compare
 from moe_ft.evaluation.difficulty import difficulty_buckets
@@ -88,8 +91,7 @@ class Harness:
             report["skills"], report["worse_answers"] = measure_skills(
                 base, tuned, self.encoder, self.skill_requests, inputs
             )
-        before, after = self._scores(base), self._scores(tuned)
-        report["scores"] = {name: {"before": before[name], "after": after[name]} for name in before}
+        self._add_scores(report, base, tuned)
         return report
 
     def _by_source(self, comparison: Comparison, sources: np.ndarray) -> dict[str, Learning]:
@@ -145,18 +147,37 @@ class Harness:
         ]
         return {"limit": limit, "before": habits(before), "after": habits(after), "rows": rows}
 
-    def _scores(self, runner: Runner) -> dict[str, float]:
-        scores = self.tasks.scores(runner, self.encoder.tokenizer) if self.tasks else {}
+    def _add_scores(self, report: Report, base: Runner, tuned: Runner) -> None:
+        """Tasks and metrics are other people's code. One that fails must not cost the report."""
+        scorers: dict[str, Callable[[Runner], dict[str, float]]] = {}
+        if self.tasks:
+            tasks = self.tasks
+            scorers |= {name: partial(tasks.scores, name, self.encoder.tokenizer) for name in tasks.names}
         if self.metrics and self.preferred:
-            prompts, references = zip(*map(split_example, self.preferred), strict=True)
-            answers = generate_answers(runner, self.encoder, prompts, 2 * max(map(len, references)))
-            texts = [decode(self.encoder, reference, plain=True).strip() for reference in references]
-            for metric in self.metrics.values():
-                values = metric.compute(predictions=[answer.text.strip() for answer in answers], references=texts)
-                for key, value in values.items():
-                    if isinstance(value, int | float):
-                        scores[f"{metric.name}: {key}"] = float(value)
-        return scores
+            answers = cache(partial(self._answers_and_references, self.preferred))
+            scorers |= {metric.name: partial(_metric_scores, metric, answers) for metric in self.metrics.values()}
+        report["scores"], report["failed_scores"] = {}, {}
+        for name, score in scorers.items():
+            try:
+                before, after = score(base), score(tuned)
+                report["scores"] |= {key: {"before": before[key], "after": after[key]} for key in before}
+            except Exception as error:
+                report["failed_scores"][name] = first_line(error)
+
+    def _answers_and_references(self, examples: Examples, runner: Runner) -> dict[str, list[str]]:
+        prompts, references = zip(*map(split_example, examples), strict=True)
+        answers = generate_answers(runner, self.encoder, prompts, 2 * max(map(len, references)))
+        return {
+            "predictions": [answer.text.strip() for answer in answers],
+            "references": [decode(self.encoder, reference, plain=True).strip() for reference in references],
+        }
+
+
+def _metric_scores(
+    metric: Metric, answers: Callable[[Runner], dict[str, list[str]]], runner: Runner
+) -> dict[str, float]:
+    values = metric.compute(**answers(runner))
+    return {f"{metric.name}: {key}": float(value) for key, value in values.items() if isinstance(value, int | float)}
 
 
 def _routing(comparison: Comparison) -> Routing:

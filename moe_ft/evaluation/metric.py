@@ -24,6 +24,16 @@ def load_metric(name: str) -> Metric:
         raise UserError(f"Cannot load the metric {name}: {first_line(error)}") from error
 
 
+def load_answer_metric(name: str) -> Metric:
+    """Tried at once, since many metrics take labels or need more than two texts."""
+    metric = load_metric(name)
+    try:
+        metric.compute(predictions=["the first answer"], references=["the first reference"])
+    except Exception as error:  # a metric runs code of its own
+        raise UserError(f"The metric {name} cannot score a text against its reference: {first_line(error)}") from error
+    return metric
+
+
 def forgetting_metric() -> Metric:
     """Needs no network. Call `.compute(predictions=texts, model=adapter, tokenizer=tokenizer)` on the result."""
     return load_metric(str(Path(__file__).with_name("moe_forgetting")))

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import torch
 from torch import Tensor
 
+from moe_ft.anatomy.classes import text_names
 from moe_ft.anatomy.growth import plan_growth
 from moe_ft.anatomy.layers import LayerSpec, MoELayer, choose_layers, decoder_layers, linear_roles, parse_layers
 from moe_ft.errors import UserError
@@ -88,7 +89,7 @@ def add_experts(overlay: Overlay, count: int, layers: LayerSpec) -> None:
     if count < 1:
         raise UserError(f"The number of new experts must be at least 1, not {count}.")
     indices = [layer.index for layer in choose_layers(overlay.base, layers)]
-    overlay.growth = plan_growth(overlay.base.config, count)
+    overlay.growth = plan_growth(overlay.base, count)
     overlay.config.new_experts, overlay.config.plugin_layers = count, indices
 
 
@@ -119,9 +120,7 @@ def train_layers(overlay: Overlay, layers: LayerSpec, whole_model: bool = False)
     decoders = decoder_layers(overlay.base)
     chosen = tuple(f"{decoders[index][0]}." for index in parse_layers(layers, len(decoders)))
     inside = tuple(f"{name}." for name, _ in decoders)
-    first_layer_name, _ = decoders[0]
-    backbone = ".".join(first_layer_name.split(".")[:-2])  # `model`, of `model.layers.0`
-    text_parts = (f"{backbone}.", "lm_head.")  # not a vision tower
+    text_parts = set(text_names([name for name, _ in overlay.base.named_parameters()]))  # not a vision tower
     excluded = {
         name
         for layer in overlay.layers
@@ -131,7 +130,7 @@ def train_layers(overlay: Overlay, layers: LayerSpec, whole_model: bool = False)
     def is_wanted(name: str) -> bool:
         if name.startswith(inside):
             return name.startswith(chosen) and name not in excluded
-        return whole_model and name.startswith(text_parts)
+        return whole_model and name in text_parts
 
     parameters = overlay.base.named_parameters()
     select_experts(overlay, _every_expert(overlay), layers)

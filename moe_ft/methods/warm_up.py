@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from moe_ft import ranks
+from moe_ft.anatomy.growth import DORMANT_BIAS, is_bias
 from moe_ft.anatomy.layers import MoELayer, device_of
 from moe_ft.engine.runner import Runner
 from moe_ft.example import Example, take_tokens
 from moe_ft.methods.router_rows import firing_rate, fit_rows
 from moe_ft.overlay.model import OverlayModel
-from moe_ft.overlay.tensors import DORMANT_BIAS, is_bias
 from moe_ft.progress import say, track
 from moe_ft.report.schema import WarmUpFigures
 from moe_ft.routing.capture import CAPTURE_BYTES, RouterInputs, capture_router_inputs, real_tokens

@@ -2,6 +2,7 @@
 
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
+from typing import Any
 
 from moe_ft.errors import UserError
 from moe_ft.files import PathLike, read_json
@@ -18,6 +19,8 @@ class OverlayConfig:
     base_model: str = ""
     base_revision: str | None = None
     base_fingerprint: str = ""
+    base_config: dict[str, Any] | None = None  # its config.json
+    base_template: str | None = None  # a digest of its chat template
     quantize: str | None = None
     lora_rank: int = 0
     lora_alpha: float = 0.0
@@ -30,6 +33,9 @@ class OverlayConfig:
     plugin_layers: list[int] = field(default_factory=list)  # elsewhere, new experts are empty and dormant
     warmed_up: bool = False
     chat_template: str | None = None  # the one that it was trained with
+    added_tokens: list[dict[str, Any]] = field(default_factory=list)  # of the tokenizer that it was trained with
+    token_roles: dict[str, str] = field(default_factory=dict)  # such as eos_token
+    vocabulary: int | None = None  # rows of the embeddings, if they were resized; they are then among the copies
 
     def to_dict(self) -> dict[str, object]:
         return {"peft_type": PEFT_TYPE, "format_version": FORMAT_VERSION, **asdict(self)}

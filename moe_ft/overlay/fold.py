@@ -5,9 +5,10 @@ from collections.abc import Iterable, Iterator
 import torch
 from accelerate import init_empty_weights
 from torch import Tensor
-from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from moe_ft import compat
+from moe_ft.anatomy.classes import ModelClass, build_model
 from moe_ft.anatomy.growth import stock_config
 from moe_ft.anatomy.layers import device_of, dtype_of
 from moe_ft.overlay.tensors import Overlay
@@ -50,10 +51,10 @@ def fold(overlay: Overlay, name: str, tensor: Tensor) -> Tensor:
     return result
 
 
-def unfilled_model(config: PreTrainedConfig, dtype: torch.dtype, **options: object) -> PreTrainedModel:
+def unfilled_model(config: PreTrainedConfig, kind: ModelClass, dtype: torch.dtype) -> PreTrainedModel:
     """A model whose parameters have no memory yet, and whose computed buffers are ready."""
     with init_empty_weights(include_buffers=False):
-        return AutoModelForCausalLM.from_config(config, dtype=dtype, **options)
+        return build_model(config, kind, dtype=dtype)
 
 
 def folded_state(overlay: Overlay, names: Iterable[str]) -> Iterator[tuple[str, Tensor]]:
@@ -72,7 +73,7 @@ def merged_model(overlay: Overlay) -> PreTrainedModel:
     """A stock model with the overlay folded in. It shares unchanged tensors with the base, which stays as it is."""
     base = overlay.base
     config = overlay.growth.config(base.config) if overlay.growth else stock_config(base.config)
-    merged = unfilled_model(config, dtype_of(base))
+    merged = unfilled_model(config, type(base), dtype_of(base))
     state = dict(folded_state(overlay, merged.state_dict()))
     merged.load_state_dict(state, assign=True)
     merged.tie_weights()

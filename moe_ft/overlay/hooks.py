@@ -77,6 +77,9 @@ class OverlayHooks:
             layer.columns = torch.tensor(growth.order, device=device_of(self.base)).argsort() if growth else None
             if growth and growth.groups > 1:
                 self._handles.append(layer.experts.register_forward_pre_hook(self._renumber, prepend=True))
+        if growth and getattr(self.base.config.get_text_config(), "output_router_logits", False):
+            # The stock balance loss counts the base's experts, and fails on more. `--balance` takes its place.
+            self.base.config.get_text_config().output_router_logits = False
         counts = growth.counts if growth else {}
         self._base_counts = {name: getattr(*owner_of(self.base, name)) for name in counts}
         for scope, names in self._shadowed_by_scope().items():

@@ -1,12 +1,10 @@
 """The module that trainers see: a PeftModel whose adapter is the overlay."""
 
-import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import cast
 
-import torch
 from peft import LoraConfig, PeftConfig, PeftModelForCausalLM
 from torch import Tensor
 from transformers import PreTrainedModel
@@ -16,28 +14,14 @@ from moe_ft import compat
 from moe_ft.anatomy.layers import LayerForward, ModelLike, find_layers, owner_of, stock_model, unwrapped
 from moe_ft.errors import UserError
 from moe_ft.files import PathLike
-from moe_ft.overlay.config import OverlayConfig, absolute_source
+from moe_ft.overlay.config import OverlayConfig
 from moe_ft.overlay.fold import changed_names, folded_state, merged_model
 from moe_ft.overlay.hooks import OverlayHooks
+from moe_ft.overlay.identity import describe, fingerprint, require_base, samples_of
 from moe_ft.overlay.reference import Reference
 from moe_ft.overlay.tensors import Overlay
-from moe_ft.ranks import is_sharded, whole
-from moe_ft.storage.stacks import StoredStack, weight_sample
-
-
-def fingerprint(base: PreTrainedModel) -> str:
-    """Identifies the weights, whatever their float type, quantisation or sharding."""
-    own = {name: tensor for name, tensor in base.named_parameters() if "lora_" not in name}  # not PEFT's
-    samples = {name: weight_sample(whole(tensor.detach())) for name, tensor in own.items()}
-    samples |= {name: module.sample for name, module in base.named_modules() if isinstance(module, StoredStack)}
-    return digest_of(samples)
-
-
-def digest_of(samples: Mapping[str, Tensor]) -> str:
-    digest = hashlib.sha256()
-    for name in sorted(samples):
-        digest.update(samples[name].view(torch.uint8).numpy().tobytes())
-    return digest.hexdigest()[:16]
+from moe_ft.ranks import is_sharded
+from moe_ft.storage.stacks import StoredStack
 
 
 class OverlayModel(PeftModelForCausalLM):
@@ -47,15 +31,10 @@ class OverlayModel(PeftModelForCausalLM):
         has_overlay = any(isinstance(layer.experts.forward, LayerForward) for layer in find_layers(base))
         if has_overlay or hasattr(base, "peft_config"):
             raise UserError("This model already carries an adapter. Merge that first, or load the model again.")
-        identity = fingerprint(base)
         if config is None:
-            config = OverlayConfig(
-                base_model=absolute_source(base.name_or_path or ""),
-                base_revision=compat.commit_of(base.config),
-                base_fingerprint=identity,
-                quantize=getattr(base, "expert_quantization", None),
-            )
-        require_base(config, identity)
+            config = describe(base)
+        else:
+            require_base(config, base, samples_of(base))
         super().__init__(base, LoraConfig(target_modules=compat.DUMMY_TARGET_MODULES, task_type="CAUSAL_LM"))
         base.requires_grad_(False)
         self.overlay = Overlay(base, config)
@@ -108,7 +87,8 @@ class OverlayModel(PeftModelForCausalLM):
 
     def load_adapter(self, model_id: PathLike, *_: object, **__: object) -> None:
         saved = OverlayConfig.read(model_id)
-        require_base(saved, self.overlay.config.base_fingerprint)
+        if saved.base_fingerprint != self.overlay.config.base_fingerprint:
+            require_base(saved, self.overlay.base, samples_of(self.overlay.base))
         for key in ("lora_alpha", "lora_experts", "selected_experts"):  # the rest shows in the tensors' shapes
             if getattr(saved, key) != getattr(self.overlay.config, key):
                 raise UserError(f"{model_id} was saved with another {key} than this overlay has.")
@@ -156,15 +136,6 @@ class OverlayModel(PeftModelForCausalLM):
         return merged_model(self.overlay)
 
 
-def require_base(config: OverlayConfig, identity: str) -> None:
-    if config.base_fingerprint != identity:
-        revision = f" at revision {config.base_revision}" if config.base_revision else ""
-        raise UserError(
-            f"This overlay was trained on another base model: {config.base_model}{revision}, whose weights have "
-            f"the fingerprint {config.base_fingerprint}, not {identity}."
-        )
-
-
 def overlay_model_of(model: ModelLike) -> OverlayModel | None:
     """The OverlayModel in an MoEAdapter or a DDP wrapper, if there is one."""
     module = unwrapped(model)
@@ -175,5 +146,5 @@ def identity_of(model: ModelLike) -> str:
     """Equal for models whose base computes the same function."""
     wrapped = overlay_model_of(model)
     if wrapped is None:
-        return fingerprint(stock_model(model))
+        return fingerprint(samples_of(stock_model(model)))
     return wrapped.overlay.config.base_fingerprint + (wrapped.overlay.config.quantize or "")

@@ -14,14 +14,13 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from moe_ft import compat, ranks
-from moe_ft.anatomy.growth import Growth, plan_growth
-from moe_ft.anatomy.layers import MoELayer, device_of, find_layers, owner_of
+from moe_ft.anatomy.classes import text_name
+from moe_ft.anatomy.growth import DORMANT_BIAS, Growth, is_bias, plan_growth
+from moe_ft.anatomy.layers import MoELayer, device_of, find_layers, named_tensors, owner_of
 from moe_ft.errors import UserError
 from moe_ft.files import PathLike, atomic, write_json
 from moe_ft.overlay.config import CONFIG_FILE, WEIGHTS_FILE, OverlayConfig
 from moe_ft.storage.stacks import StoredStack
-
-DORMANT_BIAS = -1e4
 
 
 class _Spec(NamedTuple):
@@ -52,9 +51,16 @@ class Overlay(nn.Module):
         vars(self)["base"] = base  # not a submodule
         self.config = config
         self.layers = find_layers(base)
+        self._use_own_names()
         self.growth: Growth | None = None
         self._device = device
         self.rebuild()
+
+    def _use_own_names(self) -> None:
+        """The overlay may have been trained with a vision tower in the model, or without."""
+        config, own = self.config, {text_name(name): name for name, _ in named_tensors(self.base)}
+        for names in (config.lora_linears, config.copies, config.frozen):
+            names[:] = [own.get(text_name(name), name) for name in names]
 
     def get(self, piece: str, name: str) -> Tensor | None:
         return self._parameters.get(_key(piece, name))
@@ -80,7 +86,7 @@ class Overlay(nn.Module):
         """Make the tensors match the config. Those that exist keep their values."""
         added = self.growth.new_count - self.growth.old_count if self.growth else 0
         if added != self.config.new_experts:
-            self.growth = plan_growth(self.base.config, self.config.new_experts) if self.config.new_experts else None
+            self.growth = plan_growth(self.base, self.config.new_experts) if self.config.new_experts else None
         earlier = dict(self._parameters)
         self._parameters.clear()
         for spec in self._layout():
@@ -234,10 +240,11 @@ class Overlay(nn.Module):
     def load(self, folder: PathLike) -> None:
         """Read saved values into this overlay. A missing, unused or misshapen tensor is an error."""
         path = Path(folder, WEIGHTS_FILE)
-        mine = {f"{piece}:{name}": tensor for piece, name, tensor in self.items()}
+        mine = {f"{piece}:{text_name(name)}": tensor for piece, name, tensor in self.items()}
         try:
             with safe_open(path, "pt") as saved:
-                theirs = {key: tuple(saved.get_slice(key).get_shape()) for key in saved.keys()}  # noqa: SIM118
+                keys = {text_name(key): key for key in saved.keys()}  # noqa: SIM118
+                theirs = {name: tuple(saved.get_slice(key).get_shape()) for name, key in keys.items()}
                 for key in sorted(mine.keys() | theirs.keys()):
                     expected = tuple(mine[key].shape) if key in mine else None
                     if expected != theirs.get(key):
@@ -246,14 +253,10 @@ class Overlay(nn.Module):
                             f"and {expected or 'unused'} here."
                         )
                 for key, tensor in mine.items():
-                    ranks.assign(tensor, saved.get_tensor(key))
+                    ranks.assign(tensor, saved.get_tensor(keys[key]))
         except (FileNotFoundError, SafetensorError) as error:
             raise UserError(f"Cannot read {path}; overlays load from safetensors only. {error}") from error
 
 
 def _random_rows(shape: Sequence[int], generator: torch.Generator | None = None) -> Tensor:
     return (2 * torch.rand(*shape, generator=generator) - 1) / math.sqrt(shape[-1])
-
-
-def is_bias(name: str) -> bool:
-    return "bias" in name.rpartition(".")[2]

@@ -107,8 +107,8 @@ def push(
             _copy_overlay(run, config, folder / CHECKPOINT_FOLDER)
         elif format == "overlay":
             _copy_overlay(run, config, folder)
-            base_folder = base_checkpoint(run, base, trust_remote_code).folder if base or config.base_model else None
-            write_card(Path(run), folder, format, base_folder, repo_id, revision)
+            checkpoint = base_checkpoint(run, base, trust_remote_code) if base or config.base_model else None
+            write_card(Path(run), folder, format, checkpoint, repo_id, revision)
         else:
             export(run, folder, format, base, trust_remote_code=trust_remote_code, repo_id=repo_id, revision=revision)
         message = "Upload a checkpoint" if is_checkpoint else f"Upload the {format} model"

@@ -1,6 +1,5 @@
 """Gives an export the tokenizer and the chat template that the run was trained with."""
 
-import shutil
 from pathlib import Path
 
 from transformers import GenerationConfig
@@ -8,31 +7,39 @@ from transformers.utils import CHAT_TEMPLATE_DIR, CHAT_TEMPLATE_FILE
 
 from moe_ft import compat
 from moe_ft.data.chat.format import ChatFormat
-from moe_ft.files import read_json, write_json
+from moe_ft.files import read_json, remove, write_json
 from moe_ft.loading import load_tokenizer
 from moe_ft.overlay.config import OverlayConfig
+from moe_ft.overlay.vocabulary import restore_tokens
 from moe_ft.storage.checkpoint import Checkpoint
-from moe_ft.storage.writer import COMPANIONS
+from moe_ft.storage.writer import copy_companions
 
 
 def write_tokenizer(run: Path, base: Checkpoint, folder: Path, only_if_changed: bool) -> None:
-    saved = run / CHAT_TEMPLATE_FILE
-    template = saved.read_text(encoding="utf-8") if saved.exists() else OverlayConfig.read(run).chat_template
-    tokenizer = load_tokenizer(base.folder, trust_remote_code=base.trust_remote_code) if template else None
-    is_changed = tokenizer is not None and template != tokenizer.chat_template
-    if only_if_changed and not is_changed:
+    config, saved = OverlayConfig.read(run), run / CHAT_TEMPLATE_FILE
+    template = saved.read_text(encoding="utf-8") if saved.exists() else config.chat_template
+    has_own = (run / "tokenizer_config.json").exists()  # a tokenizer that was saved with the run wins
+    if not (template or config.added_tokens):
+        tokenizer, has_new_tokens = None, False
+    else:
+        tokenizer = load_tokenizer(base.folder, trust_remote_code=base.trust_remote_code)
+        has_new_tokens = not has_own and restore_tokens(config, tokenizer)
+    has_new_template = tokenizer is not None and bool(template) and template != tokenizer.chat_template
+    if only_if_changed and not (has_new_template or has_new_tokens or has_own):
         return
-    for source in (base.folder, run):  # a tokenizer that was saved with the run wins
-        for file in (file for pattern in COMPANIONS for file in source.glob(pattern)):
-            shutil.copyfile(file, folder / file.name)
-    # The base's named templates, such as `tool_use`, would be chosen over the one that was trained.
-    for named in ((run if is_changed else base.folder) / CHAT_TEMPLATE_DIR).glob("*.jinja"):
-        (folder / CHAT_TEMPLATE_DIR).mkdir(exist_ok=True)
-        shutil.copyfile(named, folder / CHAT_TEMPLATE_DIR / named.name)
-    if template and tokenizer is not None and is_changed:
-        tokenizer.chat_template = template
+    copy_companions(base.folder, folder)
+    if tokenizer is not None and has_new_tokens:
+        tokenizer.save_pretrained(folder)
+    if has_new_template or has_new_tokens:
+        remove(folder / "tekken.json")  # Mistral's own tokenizer file, which some loaders would choose instead
+    if has_new_template:
+        remove(folder / CHAT_TEMPLATE_DIR)  # and so with the base's named templates, such as `tool_use`
+    copy_companions(run, folder)
+    if template and has_new_template:
         _replace_template(folder, template)
-        _stop_where_answers_end(folder, base, ChatFormat(tokenizer))
+    if has_new_template or has_new_tokens:
+        served = load_tokenizer(folder, trust_remote_code=base.trust_remote_code)
+        _stop_where_answers_end(folder, base, ChatFormat(served))
 
 
 def _replace_template(folder: Path, template: str) -> None:

@@ -284,6 +284,7 @@ class Report(TypedDict, total=False):
     worse_answers: list[WorseAnswer]
     verdict: Verdict
     scores: dict[str, Score]
+    failed_scores: dict[str, str]  # the error of each task or metric that failed
     quantization: Quantization
 
     # From `moe-ft inspect`

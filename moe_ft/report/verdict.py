@@ -42,7 +42,8 @@ def verdict(report: Report) -> list[str]:
         return _routing_verdict(report["inspection"])
     judged = judge(report)
     parts = _on_learning(report, judged), _on_keeping(report, judged), _on_training(report), _advice(report, judged)
-    return [part for part in parts if part]
+    failures = [f"{name} could not be scored: {error}" for name, error in report.get("failed_scores", {}).items()]
+    return [part for part in (*parts, *failures) if part]
 
 
 def _on_learning(report: Report, judged: Verdict) -> str:

@@ -1,24 +1,23 @@
 """What every reshape shares: its input and data, and writing and checking its result."""
 
 import os
-import tempfile
 from collections.abc import Collection, Iterable
 from functools import cached_property
-from pathlib import Path
 
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from moe_ft import compat
-from moe_ft.anatomy.growth import weightless_model
+from moe_ft.anatomy.classes import weightless_model
 from moe_ft.data.encoder import Encoder
 from moe_ft.data.sources import Source
 from moe_ft.errors import UserError
 from moe_ft.evaluation.drift import kl_to_checkpoint, suite_sample
 from moe_ft.example import Example, take_tokens
-from moe_ft.files import PathLike, atomic, require_unused, write_json
+from moe_ft.files import PathLike, atomic, require_unused
 from moe_ft.loading import load_model, load_tokenizer
 from moe_ft.overlay.config import is_overlay
-from moe_ft.storage.checkpoint import Checkpoint, ConfigJson, read_config
+from moe_ft.storage.checkpoint import Checkpoint
+from moe_ft.storage.repository import ConfigJson, config_from
 from moe_ft.storage.writer import Edits, write_checkpoint
 
 Sources = Source | tuple[Source, ...] | None
@@ -64,9 +63,7 @@ class Job:
 
     def target(self, config: ConfigJson) -> PreTrainedModel:
         """A weightless model of the result."""
-        with tempfile.TemporaryDirectory() as folder:  # read as the result's own config.json will be
-            write_json(Path(folder, "config.json"), config)
-            target = weightless_model(read_config(folder))
+        target = weightless_model(config_from(config))
         if config["model_type"] == self.family:
             compat.set_weight_conversions(target, self.source.conversions)
         return target

@@ -24,7 +24,7 @@ class Renumbering:
                     f"The routers of {job.family} hold more than a row for each expert, so they cannot be reshaped."
                 )
         # An unchanged count shows no expert axes, so there the plan is for one more expert in each group.
-        self.growth = plan_growth(job.source.config, self.count - self.old_count or self.groups)
+        self.growth = plan_growth(job.source.model, self.count - self.old_count or self.groups)
 
     @property
     def config_changes(self) -> dict[str, int]:
@@ -61,7 +61,3 @@ def with_slices(read: Callable[[], Tensor], slices: Callable[[], Mapping[int, Te
     for place, value in slices().items():
         tensor[place] = value
     return tensor
-
-
-def inner_width(layer: MoELayer) -> int:
-    return layer.experts.down_proj.shape[1 if layer.experts.is_transposed else 2]

@@ -6,11 +6,11 @@ from typing import cast
 import torch
 from torch import Tensor
 
+from moe_ft.anatomy.growth import inner_width
 from moe_ft.anatomy.layers import find_layers
 from moe_ft.errors import UserError
 from moe_ft.files import PathLike
 from moe_ft.reshape.job import DEFAULT_TOKENS, Figures, Job, Sources, first_key
-from moe_ft.reshape.renumbering import inner_width
 from moe_ft.storage.writer import edited_config
 
 _WIDTH_KEYS = ("shared_intermediate_size", "shared_expert_intermediate_size", "moe_shared_expert_intermediate_size")

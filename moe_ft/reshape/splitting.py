@@ -6,13 +6,14 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from moe_ft.anatomy.growth import cut_experts, inner_width, split_gain
 from moe_ft.anatomy.layers import TOP_K_KEYS, MoELayer
 from moe_ft.errors import UserError
 from moe_ft.files import PathLike
 from moe_ft.progress import track
 from moe_ft.reshape.job import DEFAULT_TOKENS, Figures, Job, Sources, first_key
 from moe_ft.reshape.observed import Observed, observe
-from moe_ft.reshape.renumbering import Renumbering, inner_width, with_slices
+from moe_ft.reshape.renumbering import Renumbering, with_slices
 from moe_ft.routing.clusters import cluster
 from moe_ft.routing.fitting import minimise
 from moe_ft.storage.writer import edited_config
@@ -59,8 +60,7 @@ def _into_finer(job: Job, factor: int) -> Figures:
         }
     copies = torch.arange(plan.old_count).repeat_interleave(factor).tolist()
     edits = plan.edits({layer.index: copies for layer in plan.layers})
-    # Parts share their expert's weight, except under a sigmoid that is not renormalised.
-    gain = 1 if first.selection_bias_name and getattr(config, "norm_topk_prob", True) is False else factor
+    gain = split_gain(first, config, factor)
     for layer in plan.layers:
         for role, name in zip(("up", "down", "up bias"), layer.expert_names, strict=False):
             edits[name] = partial(_cut, partial(job.source.read, name), layer, role, factor, gain)
@@ -71,10 +71,8 @@ def _cut(read: Callable[[], Tensor], layer: MoELayer, role: str, factor: int, ga
     module = layer.experts
     output_axis, input_axis = (2, 1) if module.is_transposed else (1, 2)
     axis = {"up": output_axis, "down": input_axis, "up bias": 1}[role]  # the one that counts the neurons
-    neurons = read().movedim(axis, 1)
-    halves = 2 if role != "down" and module.has_gate and module.is_concatenated else 1  # gate, then up
-    parts = neurons.unflatten(1, (halves, factor, -1)).transpose(1, 2).flatten(2, 3).flatten(0, 1)
-    return (parts * (gain if role == "down" else 1)).movedim(1, axis).contiguous()
+    halves = 2 if role != "down" and module.has_gate and module.is_concatenated else 1
+    return cut_experts(read(), axis, halves, factor) * (gain if role == "down" else 1)
 
 
 def _divide_busiest(job: Job, count: int) -> Figures:

@@ -17,7 +17,7 @@ from moe_ft.files import PathLike
 from moe_ft.reshape.job import DEFAULT_TOKENS, Figures, Job, Sources
 from moe_ft.routing.capture import CAPTURE_BYTES, Reservoir, real_tokens
 from moe_ft.routing.fitting import least_squares
-from moe_ft.storage.checkpoint import ConfigJson
+from moe_ft.storage.repository import ConfigJson
 from moe_ft.storage.writer import edited_config
 
 _TARGETS = {

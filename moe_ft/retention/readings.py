@@ -1,7 +1,6 @@
 """What one pass of the reference model over the replay leaves for the rest of the run."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -37,22 +36,23 @@ def read_replay(
     shuffled = [replay[place] for place in np.random.default_rng(0).permutation(len(replay))]
     held = min(max(round(len(replay) * _HELD_OUT_SHARE), 1), _MAX_HELD_OUT)
     held_out, trained = Teacher.record(teacher, shuffled[:held]), shuffled[held:]
-    # Near replay holds the new data's own inputs, which the shield and new router rows must stay free to read.
-    near = [example for example in trained if kind_of(example) == "near"]
-    trained = [example for example in trained if kind_of(example) != "near"]
+    # Near replay holds the new data's own inputs, which new router rows must stay free to read.
+    trained.sort(key=lambda example: kind_of(example) == "near")
+    broad = max(sum(kind_of(example) != "near" for example in trained), 1)
+    trained, near = trained[:broad], trained[broad:]
     tokens = sum(int((batch.uses > 0).sum()) for batch in teacher.batches(trained))
     router_inputs: dict[int, RouterInputs] = {}
-    reference = teacher
-    with ExitStack() as captures:
+    if grown and not grown.reference.anchors_to_base:
+        with capture_router_inputs(grown, tokens) as router_inputs:
+            Runner(grown).run(trained, "Reading routers")
+    with fit_dampers(shielded, trained + near) as dampers:
         if grown and grown.reference.anchors_to_base:
             # The capture has its own way of giving the base's function, so one pass serves both.
-            router_inputs, teacher = captures.enter_context(capture_router_inputs(grown, tokens)), Runner(grown)
-        elif grown:
             with capture_router_inputs(grown, tokens) as router_inputs:
-                Runner(grown).run(trained, "Reading routers")
-        dampers = captures.enter_context(fit_dampers(shielded, trained))
-        anchor = Teacher.record(teacher, trained, "Reading replay")
-    if near:
-        more = Teacher.record(reference, near, "Reading near replay")
-        anchor = Teacher(anchor.examples + more.examples, anchor.states + more.states, anchor.head)
+                anchor = Teacher.record(Runner(grown), trained, "Reading replay")
+        else:
+            anchor = Teacher.record(teacher, trained, "Reading replay")
+        if near:
+            more = Teacher.record(teacher, near, "Reading near replay")
+            anchor = Teacher(anchor.examples + more.examples, anchor.states + more.states, anchor.head)
     return ReplayReadings(anchor, held_out, router_inputs, dampers)

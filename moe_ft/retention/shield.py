@@ -9,23 +9,18 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from moe_ft.engine.batch import Batch
 from moe_ft.engine.state import running_batch
-from moe_ft.example import Example, shared_length
+from moe_ft.example import Example
 from moe_ft.retention.lora_pairs import LoraPair
 from moe_ft.retention.moments import SecondMoments
+from moe_ft.retention.token_weights import TokenWeights, importance, uncommon
 from moe_ft.routing.capture import CAPTURE_BYTES, Reservoir
 
 MAX_AXES = 512
-# Most attention lands on a text's first token, and a shared prefix is in every conversation, so an update that reads
-# those would reach all text.
-_COMMON_TOKEN_WEIGHT = 30.0
-_COMMON_USES = 4
 UNSHIELDED_RATE = 0.25  # experts' down projections each have inputs of their own, so they learn slowly instead
 _AIMED_AXES = 32
 
@@ -82,13 +77,12 @@ def _watch_inputs(pairs: Sequence[LoraPair], see: Callable[[str, Tensor], None])
 def fit_dampers(pairs: Sequence[LoraPair], examples: Sequence[Example]) -> Iterator[dict[str, Damper]]:
     """Sweep the base model over `examples` inside this block; the yielded dictionary is filled when it ends."""
     moments: dict[str, SecondMoments] = {}
-    common = _CommonTokens(examples)
+    weights = TokenWeights(examples, importance)
 
     def see(name: str, rows: Tensor) -> None:
         batch = running_batch()
         if len(rows) == len(batch.uses):  # some maps do not read token by token
-            weights = batch.uses * torch.where(common.among(batch), _COMMON_TOKEN_WEIGHT, 1.0)
-            rows = rows * weights.sqrt()[:, None]
+            rows = rows * weights.of(batch).sqrt()[:, None]
         if name not in moments:
             moments[name] = SecondMoments(rows.shape[1], rows.device)
         moments[name].add(rows)
@@ -107,12 +101,12 @@ def capture_lora_inputs(
     """A sample of the inputs, without common tokens, keyed by the names of the weights that read them."""
     capacity = CAPTURE_BYTES // (4 * max(sum(pair.a.shape[-1] for pair in pairs if pair.reader), 1))
     stores: dict[str, Reservoir] = {}
-    common, expected_tokens = _CommonTokens(examples), sum(map(len, examples))
+    own, expected_tokens = TokenWeights(examples, uncommon), sum(map(len, examples))
 
     def see(name: str, rows: Tensor) -> None:
         batch = running_batch()
         if len(rows) == len(batch.uses):
-            rows = rows.repeat_interleave(batch.uses * ~common.among(batch), dim=0)
+            rows = rows.repeat_interleave(own.of(batch).long(), dim=0)
         stores.setdefault(name, Reservoir(capacity, expected_tokens)).add(rows.float())
 
     captured: dict[tuple[str, ...], Tensor] = {}
@@ -120,24 +114,3 @@ def capture_lora_inputs(
         yield captured
     for source, store in stores.items():
         captured[tuple(name for name in sources if sources[name] == source)] = store.pop()
-
-
-class _CommonTokens:
-    """First tokens, and those in a start that several examples share, however the examples fall into batches."""
-
-    def __init__(self, examples: Sequence[Example]) -> None:
-        order = sorted(range(len(examples)), key=lambda place: examples[place].ids.astype(">u4").tobytes())
-        self.lengths = np.ones(len(examples), int)
-        for start in range(len(order) - _COMMON_USES + 1):
-            alike = order[start : start + _COMMON_USES]
-            shared = shared_length(examples[alike[0]].ids, examples[alike[-1]].ids)
-            self.lengths[alike] = self.lengths[alike].clip(min=shared)
-        self._latest: tuple[Batch, Tensor] | None = None
-
-    def among(self, batch: Batch) -> Tensor:
-        if self._latest is None or self._latest[0] is not batch:
-            is_common = np.zeros(len(batch.uses), bool)
-            for member, nodes in zip(batch.members, batch.nodes, strict=True):
-                is_common[nodes[: self.lengths[member]]] = True
-            self._latest = batch, torch.from_numpy(is_common).to(batch.uses.device)
-        return self._latest[1]

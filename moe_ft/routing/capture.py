@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from moe_ft import ranks
+from moe_ft.anatomy.growth import DORMANT_BIAS
 from moe_ft.anatomy.layers import MoELayer
 from moe_ft.engine.state import running_batch
 from moe_ft.overlay.model import OverlayModel
-from moe_ft.overlay.tensors import DORMANT_BIAS
 from moe_ft.routing.tap import LogitTap, tap_router
 
 CAPTURE_BYTES = 1 << 30  # for each kind of captured activation, over all layers

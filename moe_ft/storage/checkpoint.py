@@ -1,21 +1,19 @@
 """Reads a safetensors checkpoint one tensor at a time, under the names that transformers uses in memory."""
 
 import copy
+import re
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any, TypedDict, cast
 
 import torch
-from huggingface_hub import snapshot_download
-from huggingface_hub.errors import HFValidationError
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
-from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 
 from moe_ft import compat
-from moe_ft.anatomy.growth import weightless_model
+from moe_ft.anatomy.classes import weightless_model
 from moe_ft.compat import (
     WeightConverter,
     WeightRenaming,
@@ -23,47 +21,12 @@ from moe_ft.compat import (
     get_model_conversion_mapping,
     rename_source_key,
 )
-from moe_ft.errors import UserError, first_line
-from moe_ft.files import PathLike, read_json
+from moe_ft.errors import UserError
+from moe_ft.files import PathLike
+from moe_ft.storage.repository import commit_of, config_folder, download, read_config, take_quantization, weight_files
 from moe_ft.storage.stacks import QuantizedStack, expand_fp8, expand_mxfp4
 
-INDEX_FILE = "model.safetensors.index.json"
-ConfigJson = dict[str, Any]  # the content of a config.json, whose keys differ from family to family
-
-
-class PublishedQuantization(TypedDict, total=False):
-    """What moe_ft reads of a config's `quantization_config`."""
-
-    quant_method: str
-    weight_block_size: tuple[int, int]
-
-
-def read_config(source: PathLike, revision: str | None = None, trust_remote_code: bool = False) -> PreTrainedConfig:
-    if not Path(source).is_dir() and (str(source).startswith((".", "/", "~")) or Path(source).exists()):
-        raise UserError(f"{source} is not a model folder.")
-    try:
-        return AutoConfig.from_pretrained(source, revision=revision, trust_remote_code=trust_remote_code)
-    except (OSError, ValueError, HFValidationError) as error:
-        advice = " Pass --trust_remote_code true if you trust it." if "trust_remote_code" in str(error) else ""
-        raise UserError(f"Cannot load the model {source}: {first_line(error)}{advice}") from error
-
-
-def take_quantization(config: PreTrainedConfig) -> PublishedQuantization:
-    """Remove and return how the checkpoint was published: moe_ft expands FP8 and MXFP4 itself."""
-    quantization = cast(PublishedQuantization, dict(vars(config).pop("quantization_config", None) or {}))
-    if quantization.get("quant_method") not in (None, "fp8", "mxfp4"):
-        raise UserError(
-            f"This checkpoint is quantised with {quantization['quant_method']}; moe_ft reads FP8 and MXFP4. "
-            "Start from the unquantised model and pass --quantize."
-        )
-    return quantization
-
-
-def causal_skeleton(config: PreTrainedConfig, **options: object) -> PreTrainedModel:
-    try:
-        return weightless_model(config, **options)
-    except ValueError as error:
-        raise UserError(f"This {config.model_type} model is not a causal language model.") from error
+_EXPERT_NUMBER = re.compile(r"\.experts\.\d+\.")
 
 
 @dataclass
@@ -78,26 +41,22 @@ class Group:
 class Checkpoint:
     def __init__(self, source: PathLike, revision: str | None = None, trust_remote_code: bool = False) -> None:
         self.source, self.trust_remote_code = str(source), trust_remote_code
-        self.config = read_config(source, revision, trust_remote_code)
-        self.revision = compat.commit_of(self.config)
-        self.quantization = take_quantization(self.config)
-        self.model = causal_skeleton(self.config, trust_remote_code=trust_remote_code)
-        self.folder = Path(source)
-        if not self.folder.is_dir():
-            wanted = ["model*.safetensors", "*.json", "*.jinja", "*.txt", "*.model", "*.py", "README.md", "LICENSE*"]
-            self.folder = Path(
-                snapshot_download(self.source, revision=self.revision or revision, allow_patterns=wanted)
-            )
+        self.folder = config_folder(source, revision)
+        self.revision = commit_of(source, self.folder)
+        self.config = read_config(source, self.revision, trust_remote_code)
+        self.quantization = take_quantization(self.config, source, self.revision)
+        self.model = weightless_model(self.config)
+        if self.revision:
+            download(self.source, self.revision)
+        self.expert_dtype = torch.bfloat16  # that quantised experts are expanded to
         self.files = self._list_files()
         self.groups: dict[str, Group] = {}  # by name in memory
         self.extra_keys: list[str] = []  # on disk but not loaded, such as multi-token-prediction heads
         self._match_keys()
 
     def _list_files(self) -> dict[str, Path]:
-        index = self.folder / INDEX_FILE
-        names = sorted(set(read_json(index)["weight_map"].values())) if index.exists() else ["model.safetensors"]
         files: dict[str, Path] = {}
-        for name in names:
+        for name in weight_files(self.folder):
             try:
                 with safe_open(self.folder / name, "pt") as file:
                     files |= dict.fromkeys(file.keys(), self.folder / name)
@@ -131,6 +90,18 @@ class Checkpoint:
         tied = self.model.all_tied_weights_keys
         if missing := sorted(set(expected) - set(self.groups) - set(tied)):
             raise UserError(f"{self.source} lacks {len(missing)} of its model's tensors, such as {missing[0]}.")
+        self._require_every_expert(expected)
+
+    def _require_every_expert(self, expected: dict[str, Tensor]) -> None:
+        for name, group in self.groups.items():
+            forms = Counter(
+                _EXPERT_NUMBER.sub(".experts.{}.", key) for key, _ in group.keys if _EXPERT_NUMBER.search(key)
+            )
+            counts = max(forms.values(), default=0), len(expected[name]) if forms else 0
+            for key in (form.format(expert) for form in forms for expert in range(max(counts))):
+                scales = [f"{key}_scale_inv"] if f"{group.keys[0][0]}_scale_inv" in self.files else []
+                if lost := [wanted for wanted in (key, *scales) if wanted not in self.files]:
+                    raise UserError(f"{self.source} lacks the tensor {lost[0]}.")
 
     def _raw(self, key: str) -> Tensor:
         with safe_open(self.files[key], "pt") as file:
@@ -141,11 +112,12 @@ class Checkpoint:
         return partial(expand_fp8, block=self.quantization.get("weight_block_size") or (128, 128))
 
     def read_key(self, key: str) -> Tensor:
-        """A tensor by its name on disk; in bfloat16 if it is quantised there."""
+        """A tensor by its name on disk, expanded if it is quantised there."""
+        dtype = self.expert_dtype if ".experts." in key else torch.bfloat16
         if f"{key}_blocks" in self.files:
-            return expand_mxfp4(self._raw(f"{key}_blocks"), self._raw(f"{key}_scales"), torch.bfloat16).mT.contiguous()
+            return expand_mxfp4(self._raw(f"{key}_blocks"), self._raw(f"{key}_scales"), dtype).mT.contiguous()
         if f"{key}_scale_inv" in self.files:
-            return self._expand_fp8(self._raw(key), self._raw(f"{key}_scale_inv"), torch.bfloat16)
+            return self._expand_fp8(self._raw(key), self._raw(f"{key}_scale_inv"), dtype)
         return self._raw(key)
 
     def read(self, name: str) -> Tensor:

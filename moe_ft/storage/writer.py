@@ -11,24 +11,13 @@ from transformers import PreTrainedModel
 
 from moe_ft import compat
 from moe_ft.compat import revert_weight_conversion
-from moe_ft.files import read_json, write_json
+from moe_ft.files import write_json
 from moe_ft.progress import track
-from moe_ft.storage.checkpoint import INDEX_FILE, Checkpoint, ConfigJson
+from moe_ft.storage.checkpoint import Checkpoint
+from moe_ft.storage.draft_layers import unloaded_tensors
+from moe_ft.storage.repository import INDEX_FILE, ConfigJson, companion_files, public_config
 
 SHARD_BYTES = 1 << 30
-# All that a model needs beside its weights and config. Nothing else in the base's folder is copied.
-COMPANIONS = (
-    "generation_config.json",
-    "tokenizer*.json",
-    "tokenizer.model",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.json",
-    "merges.txt",
-    "chat_template.*",
-    "*processor_config.json",
-    "LICENSE*",
-)
 Edits = Mapping[str, Callable[[], Tensor]]
 
 
@@ -46,13 +35,15 @@ def write_checkpoint(
     shard: dict[str, Tensor] = {}
     total = size = 0
 
+    stays_precise = _precision_rule(source, dtype)
+
     def flush() -> None:
         save_file(shard, folder / f"{len(shards)}.safetensors", {"format": "pt"})
         shards.append(list(shard))
         shard.clear()
 
     for key, tensor in _disk_tensors(source, edits, target or source.model, dropped):
-        if dtype and tensor.is_floating_point() and tensor.dtype != torch.float32:
+        if dtype and tensor.is_floating_point() and not stays_precise(key, tensor):
             tensor = tensor.to(dtype)
         if shard and size + tensor.nbytes > SHARD_BYTES:
             flush()
@@ -68,14 +59,41 @@ def write_checkpoint(
         weight_map = {key: name for name, keys in zip(names, shards, strict=True) for key in keys}
         write_json(folder / INDEX_FILE, {"metadata": {"total_size": total}, "weight_map": weight_map})
     if dtype:
-        config = config | {key: str(dtype).removeprefix("torch.") for key in ("dtype", "torch_dtype") if key in config}
+        config = _with_dtype({"dtype": None} | config, str(dtype).removeprefix("torch."))
     write_json(folder / "config.json", config, indent=2)
-    for pattern in COMPANIONS:
-        for file in source.folder.glob(pattern):
-            shutil.copyfile(file, folder / file.name)
+    copy_companions(source.folder, folder, with_all_code=bool(source.revision))
+
+
+def copy_companions(source: Path, folder: Path, with_all_code: bool = False) -> None:
+    for name in companion_files(source, with_all_code):
+        (folder / name).parent.mkdir(exist_ok=True)
+        shutil.copyfile(source / name, folder / name)
+
+
+def _precision_rule(source: Checkpoint, dtype: torch.dtype | None) -> Callable[[str, Tensor], bool]:
+    """A float32 tensor stays so if the family needs that, or if it stands out among others of a smaller type."""
+    needed = [*compat.names_kept_in_float32(source.model, dtype or torch.float32), "correction_bias"]
+    first, _ = next(source.model.named_parameters())
+    is_mixed = bool(dtype) and source.read(first).dtype != torch.float32
+    return lambda key, tensor: tensor.dtype == torch.float32 and (is_mixed or any(part in key for part in needed))
+
+
+def _with_dtype(config: ConfigJson, name: str) -> ConfigJson:
+    nested = {key: _with_dtype(value, name) for key, value in config.items() if isinstance(value, dict)}
+    return config | nested | {key: name for key in ("dtype", "torch_dtype") if key in config}
 
 
 def _disk_tensors(
+    source: Checkpoint, edits: Edits, target: PreTrainedModel, dropped: Collection[str]
+) -> Iterator[tuple[str, Tensor]]:
+    shapes: dict[str, torch.Size] = {}
+    for key, tensor in _loaded_tensors(source, edits, target, dropped):
+        shapes[key] = tensor.shape
+        yield key, tensor
+    yield from unloaded_tensors(source, target, shapes)
+
+
+def _loaded_tensors(
     source: Checkpoint, edits: Edits, target: PreTrainedModel, dropped: Collection[str]
 ) -> Iterator[tuple[str, Tensor]]:
     groups = list({id(group): group for group in source.groups.values()}.values())
@@ -92,15 +110,14 @@ def _disk_tensors(
             yield from revert_weight_conversion(target, tensors).items()
     for name in track([name for name in edits if name not in source.groups], "Writing", "tensors"):
         yield from revert_weight_conversion(target, {name: edits[name]()}).items()
-    yield from ((key, source.read_key(key)) for key in source.extra_keys)
 
 
 def edited_config(source: Checkpoint, changes: Mapping[str, object]) -> ConfigJson:
     """The source's config.json with new values, each under the spelling that the file already uses."""
-    config = read_json(source.folder / "config.json")
-    for key in ("quantization_config", compat.NAME_IN_CONFIG_FILE):
-        config.pop(key, None)
+    config = public_config(source.folder)
     text = config.get("text_config", config)
+    for part in (config, text):
+        part.pop("quantization_config", None)
     aliases = source.config.get_text_config().attribute_map
     for key, value in changes.items():
         spellings = [other for other in text if aliases.get(other, other) == aliases.get(key, key)]

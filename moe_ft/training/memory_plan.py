@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 import torch
+from transformers import PreTrainedConfig
 
 from moe_ft import compat, ranks
 from moe_ft.anatomy.layers import decoder_layers, device_of, dtype_of, linear_roles, named_tensors, owner_of
@@ -64,9 +65,6 @@ class Shapes:
         trained = [name for _, name, tensor in overlay.items() if tensor.requires_grad]
         is_trained = [any(name.startswith(f"{prefix}.") for name in trained) for prefix, _ in decoders]
         lowest = is_trained.index(True) if any(is_trained) else 0
-        heads = config.num_attention_heads
-        head_size = getattr(config, "head_dim", None) or hidden // heads
-        key_value_heads = getattr(config, "num_key_value_heads", None) or heads
         capturing = [count for count in (overlay.config.new_experts, overlay.config.lora_rank) if count]
         return cls(
             dense=dense,
@@ -79,9 +77,9 @@ class Shapes:
             trained_layers=len(decoders) - lowest,
             hidden=hidden,
             layer_experts=experts // len(layers),
-            cached_per_token=2 * len(decoders) * key_value_heads * head_size,
+            cached_per_token=sum(map(_cached_values, config.per_layer_config)),
             captures=len(capturing),
-            score_heads=0 if compat.supports_sdpa(base) else heads,
+            score_heads=0 if compat.supports_sdpa(base) else config.per_layer_config[-1].num_attention_heads,
         )
 
     def training(self, work: Workload) -> dict[str, float]:
@@ -132,6 +130,12 @@ class Shapes:
             if self.fits(trial, memory):
                 break
         return trial
+
+
+def _cached_values(layer: PreTrainedConfig) -> int:
+    heads = layer.num_attention_heads
+    head_size = getattr(layer, "head_dim", None) or layer.hidden_size // heads
+    return 2 * (getattr(layer, "num_key_value_heads", None) or heads) * head_size
 
 
 def _optimizer_bytes(optimizer: str) -> int:

@@ -17,6 +17,7 @@ from moe_ft.engine.runner import Runner
 from moe_ft.errors import UserError
 from moe_ft.methods.router_rows import ROW_RATE
 from moe_ft.overlay.model import OverlayModel
+from moe_ft.overlay.vocabulary import remember_tokenizer
 from moe_ft.progress import BACKWARD_WORK, phases, say
 from moe_ft.retention.job import Job
 from moe_ft.routing.editing import has_constant_weights, trainable_router_tensors
@@ -74,8 +75,7 @@ class OverlayTrainer(SavingTrainer):
         self.job = job
         self.plan: Plan | None = None
         self.learning_rate: float | None = None  # of the first piece, once there is an optimiser
-        if isinstance(job.encoder.tokenizer.chat_template, str):
-            model.overlay.config.chat_template = job.encoder.tokenizer.chat_template
+        remember_tokenizer(model.overlay.config, job.encoder.tokenizer)
         use_cache = getattr(model.config, "use_cache", None)
         super().__init__(model, args, [*routing_callbacks(args, job, model), *callbacks], sources, **options)
         if use_cache is not None:

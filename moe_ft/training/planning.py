@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from moe_ft.anatomy.classes import weightless_model
 from moe_ft.data.encoder import Limit
 from moe_ft.engine.hardware import default_dtype
 from moe_ft.engine.state import default_token_budget
@@ -13,7 +14,7 @@ from moe_ft.overlay.config import OverlayConfig, is_overlay
 from moe_ft.overlay.tensors import Overlay
 from moe_ft.routing.usage import Usage
 from moe_ft.settings import LoadSettings, RunSettings
-from moe_ft.storage.checkpoint import causal_skeleton, read_config, take_quantization
+from moe_ft.storage.repository import read_config, take_quantization
 from moe_ft.storage.stacks import BYTES_PER_WEIGHT
 from moe_ft.training.arguments import MoETrainingArguments
 from moe_ft.training.configure import candidate_method, configure
@@ -51,17 +52,17 @@ class Plan:
 class Planner:
     def __init__(self, settings: RunSettings, args: MoETrainingArguments, device: torch.device, memory: float) -> None:
         self.settings, self.args, self.device, self.memory = settings, args, device, memory
-        source, added = settings.model, 0
+        source, revision, added = settings.model, settings.revision, 0
         if is_overlay(source):  # an earlier run: its base, with its new experts
             earlier = OverlayConfig.read(source)
-            source, added = earlier.base_location(source), earlier.new_experts
-        self.config = read_config(source, settings.revision, settings.trust_remote_code)
-        self.published = take_quantization(self.config).get("quant_method")
-        self.model = causal_skeleton(self.config)
+            source, revision, added = earlier.base_location(source), earlier.base_revision, earlier.new_experts
+        self.config = read_config(source, revision, settings.trust_remote_code)
+        self.published = take_quantization(self.config, source, revision).get("quant_method")
+        self.model = weightless_model(self.config)
         if added:
             overlay = Overlay(self.model, OverlayConfig())
             presets.add_experts(overlay, added, None)
-            self.model = causal_skeleton(overlay.growth.config(self.config)) if overlay.growth else self.model
+            self.model = overlay.growth.weightless(self.model) if overlay.growth else self.model
 
     def _shapes(self, settings: RunSettings) -> Shapes:
         overlay = Overlay(self.model, OverlayConfig())

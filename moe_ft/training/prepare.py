@@ -23,6 +23,7 @@ from moe_ft.methods.auto import Choice, choose_method
 from moe_ft.methods.warm_up import WarmUp, connect
 from moe_ft.overlay.config import OverlayConfig
 from moe_ft.overlay.model import OverlayModel, overlay_model_of
+from moe_ft.overlay.vocabulary import remember_tokenizer
 from moe_ft.progress import DECODING_WORK, begin_phase, say
 from moe_ft.report.schema import WarmUpFigures
 from moe_ft.retention.job import Job
@@ -114,6 +115,7 @@ def _prepare_overlay(
     early = early if early and early.result == _expert_sums(model) else None
     has_preference_trainer = compat.REFERENCE_ADAPTER in model.peft_config
     model.unmerge_adapter()
+    remember_tokenizer(config, job.encoder.tokenizer)
     model.overlay.draw_low_rank(job.seed)
     new_tokens = _make_room_for_tokens(model, job, start)
     if start.checkpoint:

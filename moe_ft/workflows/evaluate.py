@@ -14,7 +14,7 @@ from moe_ft.errors import UserError
 from moe_ft.evaluation.forgetting import measured_part, original_domains
 from moe_ft.evaluation.harness import NEW_DOMAIN, Harness
 from moe_ft.evaluation.inspection import inspect_routing
-from moe_ft.evaluation.metric import load_metric
+from moe_ft.evaluation.metric import load_answer_metric
 from moe_ft.evaluation.quantization import quantization_effect
 from moe_ft.evaluation.skills import USUAL_REQUESTS
 from moe_ft.evaluation.tasks import Tasks
@@ -51,8 +51,8 @@ def make_harness(
         original,
         settings.eval_tokens,
         settings.sample_answers,
-        {name: load_metric(name) for name in settings.metrics},
-        Tasks(settings.tasks, settings.task_limit) if settings.tasks else None,
+        {name: load_answer_metric(name) for name in settings.metrics},
+        Tasks(settings.tasks, settings.task_limit, settings.run_task_code) if settings.tasks else None,
         requests if encoder.tokenizer.chat_template else 0,
     )
 

@@ -5,9 +5,10 @@ from pathlib import Path
 
 import torch
 from peft import PeftModel
-from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers import PreTrainedModel
 from transformers.utils import CHAT_TEMPLATE_FILE
 
+from moe_ft.anatomy.classes import published_class
 from moe_ft.anatomy.layers import has_experts
 from moe_ft.data.encoder import Encoder
 from moe_ft.engine.experts import use_fast_experts
@@ -15,7 +16,7 @@ from moe_ft.engine.hardware import default_device
 from moe_ft.engine.runner import Runner
 from moe_ft.errors import UserError
 from moe_ft.files import read_json
-from moe_ft.loading import base_checkpoint, load_model, load_tokenizer, load_trained
+from moe_ft.loading import as_trained, base_checkpoint, load_model, load_tokenizer, load_trained
 from moe_ft.overlay.config import CONFIG_FILE, OverlayConfig, is_overlay
 from moe_ft.overlay.model import OverlayModel
 from moe_ft.settings import DataSettings, LoadSettings
@@ -53,10 +54,10 @@ class Tuned:
         """With the template that the tuned model is served with."""
         tokenizer = load_tokenizer(self.checkpoint.folder, trust_remote_code=self.load.trust_remote_code)
         own_template = Path(self.load.model, CHAT_TEMPLATE_FILE)
+        if self.is_run:
+            as_trained(tokenizer, OverlayConfig.read(self.load.model))
         if own_template.exists():
             tokenizer.chat_template = own_template.read_text(encoding="utf-8")
-        elif self.is_run:
-            tokenizer.chat_template = OverlayConfig.read(self.load.model).chat_template or tokenizer.chat_template
         return encoder_for(tokenizer, data, length_limit(self.checkpoint.config))
 
     def _loaded(self, checkpoint: Checkpoint, experts_on_disk: bool = False) -> PreTrainedModel:
@@ -78,7 +79,8 @@ class Tuned:
             own = Checkpoint(load.model, trust_remote_code=load.trust_remote_code) if self._base else self.checkpoint
             return Runner(self._loaded(own))
         # PEFT merges into plain tensors, in float32 so that small updates survive.
-        stock = AutoModelForCausalLM.from_pretrained(self.checkpoint.folder, dtype=torch.float32)
+        kind = published_class(self.checkpoint.config) or type(self.checkpoint.model)
+        stock = kind.from_pretrained(self.checkpoint.folder, dtype=torch.float32)
         merged = PeftModel.from_pretrained(stock, load.model).merge_and_unload()
         use_fast_experts(merged.to(default_device(), compute_dtype(load, default_device())))
         return Runner(merged)

@@ -10,7 +10,7 @@ from transformers.models.auto.configuration_auto import model_type_to_module_nam
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from moe_ft import MoEAdapter, MoETrainer, MoETrainingArguments, UserError
-from moe_ft.anatomy.growth import weightless_model
+from moe_ft.anatomy.classes import weightless_model
 from moe_ft.engine.runner import Runner
 from moe_ft.publish.export import export
 from tests.tiny import (
@@ -27,7 +27,7 @@ from tests.tiny import (
 
 # Tokens reach each other in these by other ways than plain attention. Every other family must pack.
 PADDED = """axk2 bailing_hybrid deepseek_v32 deepseek_v4 dots3_note_text glm_moe_dsa granitemoehybrid hy_v4
-inkling2_loop_text inkling2_text inkling_text jamba kimi_linear lara_mini lfm2_moe minimax nemotron_h
+inkling2_loop_text inkling2_text inkling_text jamba kimi_linear lara_mini lfm2_moe llama4_text minimax nemotron_h
 qwen3_5_moe qwen3_5_moe_text qwen3_next qwen4_exp qwen4_exp_text qwen4_moe qwen4_moe_text zaya"""
 CLOSE = {"atol": 2e-4, "rtol": 1e-3}
 
@@ -79,12 +79,10 @@ def test_every_family_with_the_experts_interface_is_tested():
     sources = (Path(transformers.__file__).parent / "models").glob("*/modeling_*.py")
     with_interface = {file.parent.name for file in sources if "@use_experts_implementation" in file.read_text()}
     causal = {model_type_to_module_name(kind) for kind in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES}
-    assert with_interface & causal == {model_type_to_module_name(family) for family in FAMILIES}
+    assert with_interface & causal | {"llama4"} == {model_type_to_module_name(family) for family in FAMILIES}
 
 
-@pytest.mark.parametrize(
-    "family, cause", [("llama", "dense"), *((f, "cannot wrap") for f in ("jetmoe", "llama4_text", "doge"))]
-)
+@pytest.mark.parametrize("family, cause", [("llama", "dense"), *((f, "cannot wrap") for f in ("jetmoe", "doge"))])
 def test_other_models_are_refused(family, cause):
     with pytest.raises(UserError, match=cause):
         MoEAdapter(weightless_model(tiny_config(family, **({"num_experts": 16} if family == "doge" else {}))))

@@ -1,4 +1,5 @@
 import json
+from functools import partial
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from moe_ft.engine.runner import Runner
 from moe_ft.evaluation.answers import generate_answers, split_example
 from moe_ft.evaluation.comparison import compare
 from moe_ft.evaluation.forgetting import learning_figures
-from tests.conftest import cli
+from tests.conftest import cli, train_flags
 from tests.tiny import chat_rows, perturb, plain_loss, tiny_model, write_rows
 
 TEXTS = ["the first text", "another, longer text", "and a third"]
@@ -75,18 +76,42 @@ def test_tool_calls(text, valid):
     assert tool_call_is_valid(text) is valid
 
 
+def write_task(folder, test, **settings):
+    task = {"task": "local", "dataset_path": "json", "dataset_kwargs": {"data_files": {"test": str(test)}}}
+    task |= {"test_split": "test", "output_type": "loglikelihood", "metric_list": [{"metric": "perplexity"}]}
+    (folder / "task.yaml").write_text(
+        json.dumps(task | {"doc_to_text": "prompt", "doc_to_target": "completion"} | settings)
+    )
+    return folder / "task.yaml"
+
+
+def test_a_task_or_metric_that_cannot_run_is_refused_before_training(base, data, unseen, tmp_path, refused):
+    flags = partial(train_flags, base, data, tmp_path / "run")
+    assert "--run_task_code true" in refused(flags("--tasks", write_task(tmp_path, unseen, unsafe_code=True)))
+    assert "absent" in refused(flags("--tasks", write_task(tmp_path, unseen, doc_to_text="{{absent}}")))
+    (tmp_path / "broken.py").write_text(METRIC.replace("return {", "return 1 / 0 and {"))
+    assert "cannot score" in refused(flags("--metrics", tmp_path / "broken.py"))
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_metric_that_fails_late_costs_only_its_own_score(train, unseen, tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("HF_ALLOW_CODE_EVAL", "0")
+    (tmp_path / "late.py").write_text(METRIC.replace("return {", "return 1 / (len(references) == 1) and {"))
+    task = write_task(tmp_path, unseen, unsafe_code=True)
+    report = train(
+        tmp_path / "run", "--replay none --run_task_code true --tasks", task, "--metrics", tmp_path / "late.py"
+    )
+    assert list(report["scores"]) == ["local: perplexity"] and list(report["failed_scores"].values()) == [
+        "division by zero"
+    ]
+    assert "could not be scored" in capsys.readouterr().out
+
+
 def test_metrics_and_lm_eval_tasks_reach_the_report(finished_run, tmp_path):
     rows = chat_rows(12, seed=7)
     test = write_rows(tmp_path / "test.jsonl", rows)
     (tmp_path / "lengths.py").write_text(METRIC)
-    task = {
-        "task": "local",
-        "dataset_path": "json",
-        "dataset_kwargs": {"data_files": {"test": str(test)}},
-        "test_split": "test",
-    }
-    task |= {"output_type": "loglikelihood", "doc_to_text": "prompt", "doc_to_target": "completion"}
-    (tmp_path / "task.yaml").write_text(json.dumps(task | {"metric_list": [{"metric": "perplexity"}]}))
+    write_task(tmp_path, test)
     flags = "--metrics", tmp_path / "lengths.py", "--tasks", tmp_path / "task.yaml", "--eval_tokens 20"
     assert cli("eval --model", finished_run, "--eval_data", test, *flags, "--output_dir", tmp_path / "out") == 0
     scores = json.loads((tmp_path / "out/report.json").read_text())["scores"]

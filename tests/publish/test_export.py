@@ -7,9 +7,9 @@ import torch
 from peft import PeftModel
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from moe_ft import MoEAdapter, UserError
+from moe_ft import MoEAdapter, MoETrainer, MoETrainingArguments, UserError
 from moe_ft.publish import export as exporting
 from moe_ft.publish.export import export
 from moe_ft.storage import writer
@@ -137,3 +137,84 @@ def test_named_templates_are_exported_unless_the_run_has_its_own(base, tmp_path)
     (tmp_path / "run/chat_template.jinja").write_text("trained")
     export(tmp_path / "run", tmp_path / "second")
     assert [file.read_text() for file in (tmp_path / "second").rglob("*.jinja")] == ["trained"]
+
+
+@pytest.mark.parametrize(
+    "file, content, cause",
+    [("config.json", {"rms_norm_eps": 0.5}, "rms_norm_eps was"), ("chat_template.jinja", None, "template differs")],
+)
+def test_a_base_that_has_changed_is_refused(file, content, cause, base, tmp_path):
+    own = shutil.copytree(base, tmp_path / "base")
+    MoEAdapter(AutoModelForCausalLM.from_pretrained(own)).add_lora().save_pretrained(tmp_path / "run")
+    settings = json.loads((own / "config.json").read_text())
+    (own / "config.json").write_text(json.dumps(settings | {"use_cache": False, "transformers_version": "9"}))
+    export(tmp_path / "run", tmp_path / "harmless")
+    (own / file).write_text(json.dumps(settings | content) if content else "{{ messages }}")
+    with pytest.raises(UserError, match=cause):
+        export(tmp_path / "run", tmp_path / "export")
+    export(tmp_path / "run", tmp_path / "export", base=base)
+
+
+@pytest.mark.parametrize("tied, more_tokens", [(False, 8), (True, 8), (False, 1)])
+def test_added_tokens_and_resized_embeddings_reach_the_export(tied, more_tokens, tokenizer, tmp_path):
+    model = AutoModelForCausalLM.from_pretrained(save_tiny(tmp_path / "base", tie_word_embeddings=tied))
+    tokenizer.add_tokens([f"<new{number}>" for number in range(more_tokens)], special_tokens=True)
+    tokenizer.chat_template = "Note. " + tokenizer.chat_template
+    model.resize_token_embeddings(len(tokenizer))
+    adapter, rows = MoEAdapter(model).add_lora(), [{"prompt": str(n), "completion": "<new0>"} for n in range(8)]
+    args = MoETrainingArguments(tmp_path / "run", max_steps=2, replay="none", save_strategy="no")
+    MoETrainer(adapter.model, args, rows, processing_class=tokenizer).train()
+    adapter.save_pretrained(tmp_path / "run")
+    export(tmp_path / "run", tmp_path / "export")
+    served = AutoTokenizer.from_pretrained(tmp_path / "export")
+    assert served.get_vocab() == tokenizer.get_vocab() and served.chat_template == tokenizer.chat_template
+    ids = torch.tensor([served("a<new0>b").input_ids])
+    reopened = MoEAdapter.from_pretrained(tmp_path / "run", dtype=torch.float32)
+    for other in (AutoModelForCausalLM.from_pretrained(tmp_path / "export"), reopened.model):
+        assert_close(logits(other, ids), logits(adapter.model, ids), atol=1e-5, rtol=1e-4)
+    with reopened.disabled(), adapter.disabled():
+        assert_close(logits(reopened.model, ids), logits(adapter.model, ids))
+
+
+def test_a_smaller_dtype_is_obeyed_and_other_code_stays_behind(tmp_path):
+    base = save_tiny(tmp_path / "base", "deepseek_v3")
+    (base / "my_script.py").write_text("secret = 1")
+    MoEAdapter(AutoModelForCausalLM.from_pretrained(base)).add_lora().save_pretrained(tmp_path / "run")
+    for format, file in (("merged", "model"), ("peft", "adapter_model")):
+        export(tmp_path / "run", tmp_path / format, format, dtype=torch.bfloat16)
+        for key, tensor in load_file(tmp_path / format / f"{file}.safetensors").items():
+            is_router = ".mlp.gate." in key  # which transformers keeps in float32 for this family
+            assert tensor.dtype == (torch.float32 if is_router else torch.bfloat16), key
+        assert not list((tmp_path / format).glob("*.py"))
+    assert AutoModelForCausalLM.from_pretrained(tmp_path / "merged").dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize("family, block", [("qwen3_moe", "mlp"), ("mixtral", "block_sparse_moe"), ("gpt_oss", "mlp")])
+def test_servers_read_the_trained_update_from_their_adapters(family, block, tmp_path):
+    """By the names and the reshaping in vLLM 0.36's lora/model_manager.py and SGLang 1.0.1's lora/mem_pool.py."""
+    model = AutoModelForCausalLM.from_pretrained(save_tiny(tmp_path / "base", family))
+    adapter = perturb(MoEAdapter(model).add_lora(rank=3, alpha=3))
+    adapter.save_pretrained(tmp_path / "run")
+    layer, merged, stem = adapter.layers[1], adapter.merge(), f"base_model.model.model.layers.1.{block}.experts"
+    up, down = (merged.get_parameter(name) - model.get_parameter(name) for name in layer.expert_names[:2])
+    up, down = (up.mT, down.mT) if family == "gpt_oss" else (up, down)
+    for format in ("peft", "sglang"):
+        export(tmp_path / "run", tmp_path / format, format)
+    fused, separate = (load_file(tmp_path / name / "adapter_model.safetensors") for name in ("peft", "sglang"))
+    for path, update in ((".base_layer", up), ("", down)):
+        a, b = fused[f"{stem}{path}.lora_A.weight"], fused[f"{stem}{path}.lora_B.weight"]
+        assert_close(b.reshape(len(b), -1, 8).permute(2, 0, 1) @ a.reshape(8, -1, a.shape[-1]), update)
+    halves = (up[:, ::2], up[:, 1::2]) if family == "gpt_oss" else up.chunk(2, 1)
+    for name, update in zip(("gate_proj", "up_proj", "down_proj"), (*halves, down), strict=True):
+        assert_close(separate[f"{stem}.5.{name}.lora_B.weight"] @ separate[f"{stem}.5.{name}.lora_A.weight"], update[5])
+    targets = json.loads((tmp_path / "sglang/adapter_config.json").read_text())["target_modules"]
+    assert set(targets) == {key.split(".")[-3] for key in separate}
+
+
+def test_an_adapter_on_a_chained_base_says_so(finished_run, train, tmp_path, capsys):
+    train(tmp_path / "run", "--replay none --report false", model=finished_run)
+    export(tmp_path / "run", tmp_path / "adapter", "peft")
+    assert "right only on" in capsys.readouterr().err
+    assert "earlier run had tuned" in (tmp_path / "adapter/README.md").read_text()
+    export(tmp_path / "run", tmp_path / "merged")
+    assert "earlier run had tuned" not in (tmp_path / "merged/README.md").read_text()

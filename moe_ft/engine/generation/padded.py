@@ -51,9 +51,8 @@ def _write_group(runner: Runner, rows: list[Row]) -> None:
     count_work(ids.numel())
     while True:
         positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
-        output = model(
-            input_ids=ids, attention_mask=mask, position_ids=positions, cache=cache, use_cache=True, logits_to_keep=1
-        )
+        inputs = {"input_ids": ids, "attention_mask": mask, "position_ids": positions, "cache": cache}
+        output = model(**inputs, use_cache=True, logits_to_keep=1, output_router_logits=False)
         count_work(len(rows) * DECODING_WORK)
         cache = output.cache
         add_tokens(rows, output.logits[:, -1])

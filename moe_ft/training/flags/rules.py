@@ -53,7 +53,7 @@ def revision_rule(source: str) -> Idle:
 
 
 def task_rule(settings: EvalSettings) -> Idle:
-    return Idle("task_limit", not settings.tasks, "without --tasks")
+    return Idle("task_limit run_task_code", not settings.tasks, "without --tasks")
 
 
 def run_rules(settings: RunSettings, args: MoETrainingArguments) -> list[Idle]:
