@@ -23,7 +23,7 @@ ROOT = Path(__file__).parent.parent
 PAGES = {page.name: page.read_text(encoding="utf-8") for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
 BLOCK = re.compile(r"```(\w+)\n(.*?)```", re.DOTALL)
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
-OTHER_PROGRAMS = ("vllm ", "python llama.cpp/", "./run test")
+OTHER_PROGRAMS = ("vllm ", "python -m sglang", "python llama.cpp/", "./run test")
 RUNS_OF_OTHER_PAGES = {"evaluation.md": ["run", "other"], "publishing.md": ["run"], "routing.md": ["run"]}
 
 

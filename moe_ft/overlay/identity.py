@@ -80,7 +80,9 @@ def describe(base: PreTrainedModel) -> OverlayConfig:
     config = OverlayConfig(source, quantize=getattr(base, "expert_quantization", None))
     if folder := state_of(base).folder or _folder_of(source, base, samples):
         config.base_revision = None if Path(source).is_dir() else folder.name
-        config.base_config, config.base_template = public_config(folder), template_digest(folder)
+        config.base_config = public_config(folder)
+        if (folder / "tokenizer_config.json").exists():  # a model that was fetched alone has no template yet
+            config.base_template = template_digest(folder)
         rows = vocabulary_of(base)
         if config.base_config.get("text_config", config.base_config).get("vocab_size", rows) != rows:
             # The user has resized the embeddings, so the overlay must carry them.
@@ -125,7 +127,7 @@ def require_same_files(config: OverlayConfig, checkpoint: Checkpoint) -> None:
         changes = [f"it was of the type {config.base_config.get('model_type')}"]
     else:
         changes = _differences(config.base_config, checkpoint.config, now)
-    if config.base_template != template_digest(checkpoint.folder):
+    if config.base_template not in (None, template_digest(checkpoint.folder)):
         changes.append("its chat template differs")
     if changes:
         raise UserError(
