@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM
 
-from eval.common import GRANITE, markdown
+from eval.common import GRANITE, code_digest, markdown
 from eval.measures import ORIGINAL, Measures
 from moe_ft import load_model
 from moe_ft.cli.main import main as moe_ft
@@ -76,15 +76,6 @@ DEFAULT_RUNS = [
 ]
 _MIXED_SHARE = 0.2
 _MEASURING_OPTIONS = ("model", "test_steps", "eval_tokens", "skill_requests", "problems", "answer_tokens")
-_NO_BEARING = {"cli", "report", "reshape"}
-
-
-def code_digest() -> str:
-    root = Path(__file__).parent.parent
-    package = [file for file in (root / "moe_ft").rglob("*") if file.suffix in (".py", ".yaml")]
-    files = [file for file in package if not _NO_BEARING & set(file.relative_to(root).parts)]
-    files += [root / "eval" / name for name in ("frontier.py", "measures.py", "peer.py")]
-    return hashlib.sha256(b"".join(file.read_bytes() for file in sorted(files))).hexdigest()
 
 
 class Benchmark:

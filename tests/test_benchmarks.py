@@ -6,7 +6,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from eval import frontier, sequence, speed, waits
+from eval import documents, frontier, sequence, speed, waits
+from eval.corpora.generated import generated
 from eval.measures import final_number
 from eval.studies.__main__ import STUDIES
 from eval.studies.__main__ import main as study
@@ -38,10 +39,8 @@ def test_the_frontier_runs_and_goes_on_from_its_cache(base, tmp_path, monkeypatc
     flags = f"--data {tmp_path} --output_dir {tmp_path} --model {base} --steps 2 --eval_tokens 50".split()
     flags += ["--skill_requests=1", "--problems=4", "--answer_tokens=4", "--runs"]
     flags += ["banking77:LoRA 0.001 + own samples", "banking77-whole:without near:1"]
-    (
-        monkeypatch.setattr("moe_ft.retention.job.MIN_REPLAY_TOKENS", 700),
-        monkeypatch.setattr(frontier, "MIN_REPLAY_TOKENS", 700),
-    )
+    monkeypatch.setattr("moe_ft.retention.job.MIN_REPLAY_TOKENS", 700)
+    monkeypatch.setattr(frontier, "MIN_REPLAY_TOKENS", 700)
     frontier.main(flags)
     table = (tmp_path / "frontier.md").read_text()
     monkeypatch.delattr(frontier.Benchmark, "_measure")
@@ -102,3 +101,21 @@ def test_the_serving_check_fails_on_a_mismatch(base, monkeypatch):
     monkeypatch.setattr(serving.subprocess, "run", lambda *_, **__: SimpleNamespace(stdout="another answer"))
     with pytest.raises(SystemExit, match="1"):
         serving.main([str(base), "convert_hf_to_gguf.py"])
+
+
+def test_a_generated_page_answers_its_questions_and_reciting_it_is_wrong():
+    corpus = generated(3)
+    for question in [question for question in corpus.questions if question.key]:
+        page = corpus.pages[question.page]
+        sentence = next(text for text in re.split(r"(?<=\.) ", page.split("\n\n")[1]) if re.search(question.key, text))
+        assert documents.is_right(question, sentence, corpus) and not documents.is_right(question, page, corpus)
+
+
+def test_the_documents_benchmark_follows_the_first_set_through_three(base, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(documents, "_ANSWER_TOKENS", 4)
+    flags = f"--output_dir {tmp_path} --model {base} --pages 3 --corpora generated --runs sequence"
+    documents.main(
+        f"{flags} --max_steps 1 --study_questions 4 --method lora --replay_tokens 500 --eval_tokens 50 "
+        "--skill_requests 0 --sample_answers 0".split()
+    )
+    assert "| generated | first set, after set 3 | 0/6 | 1/1 |" in capsys.readouterr().out

@@ -32,6 +32,7 @@ class Job:
     measured: Sequence[Examples] = ()  # never replayed
     held_out: Examples | None = None  # of the new data
     questions: Sequence[str] = ()  # on documents, if the run teaches facts
+    earlier_tests: Sequence[Examples] = ()  # held out of the earlier domains
 
     @classmethod
     def of_trainer(

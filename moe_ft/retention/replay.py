@@ -23,6 +23,10 @@ _COMPARED_EXAMPLES, _NEAR_EXAMPLES = 512, 2048
 _KEPT_UNDER_ANY_CHANGE = "text", "tools", "refusal"
 
 
+def _samples(sources: Sequence[Examples], tokens: int) -> list[Example]:
+    return [example for source in sources for example in take_tokens(source.shuffled(), tokens, labelled_only=True)]
+
+
 def gather_replay(model: ModelLike, job: Job, tokens: int, given: Sequence[Examples] = ()) -> list[Example]:
     """`given` is added as it is, up to `tokens` from each source. Nothing that is measured, or in the suite, stays."""
     writer, new = Writer(Runner.base_of(model), job.encoder, identity_of(model)), job.examples.shuffled()
@@ -39,13 +43,15 @@ def gather_replay(model: ModelLike, job: Job, tokens: int, given: Sequence[Examp
         kept += lookalike_samples(writer, job.questions, tokens)
     elif not is_broad:
         kept += near_samples(writer, broad, own_inputs(new[:_NEAR_EXAMPLES], job.encoder), tokens)
-    sources = [*given, *job.earlier_domains]
-    own = [example for source in sources for example in take_tokens(source.shuffled(), tokens, labelled_only=True)]
-    replay = without_overlap(kept + own, chain(*job.measured, *built_in_suite(job.encoder).values()))
+    own, earlier = (_samples(sources, tokens) for sources in (given, job.earlier_domains))
+    measured = [*job.measured, *built_in_suite(job.encoder).values()]
+    replay = without_overlap(kept + own, chain(*measured, *job.earlier_tests))
     if own and not set(map(id, own)) & set(map(id, replay)):
         raise UserError("All of --replay is also measured for forgetting. Replay and --original_data must differ.")
+    # An earlier domain's held-out rows are other rows, but often have the same answers.
+    replay += without_overlap(earlier, chain(*measured)) if earlier else []
     say(
         f"Replay: {len(replay)} samples. Left out {left_out} that resemble the new data and "
-        f"{len(kept) + len(own) - len(replay)} that overlap the evaluation."
+        f"{len(kept) + len(own) + len(earlier) - len(replay)} that overlap the evaluation."
     )
     return replay

@@ -3,7 +3,7 @@
 import hashlib
 import time
 from collections import Counter
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
@@ -111,10 +111,13 @@ class Run:
         train, test = self.data.train, self.data.test
         check_data(args, train.row_count, has_eval_data=test is not None)
         self.harness = make_harness(settings, self.encoder, test, self.earlier) if settings.report else None
-        measured = list(self.harness.original.values()) if self.harness else []
+        earlier_tests = [parts["test"] for parts in self.earlier.values() if "test" in parts]
+        domains = self.harness.original.values() if self.harness else ()
+        measured = [domain for domain in domains if not any(domain is earlier for earlier in earlier_tests)]
         replayed = [parts["train"] for parts in self.earlier.values() if "train" in parts]
         questions = [item.question for item in items]
-        self.job = job_for(train, self.encoder, args, replayed, measured, test, questions)
+        job = job_for(train, self.encoder, args, replayed, measured, test, questions)
+        self.job = replace(job, earlier_tests=earlier_tests)
         if not self.harness:
             return
         self.harness.quiz = [item for item in items if item.is_held_out][: settings.eval_rows]

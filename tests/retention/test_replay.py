@@ -130,3 +130,11 @@ def test_a_sketch_damps_like_the_exact_moments(monkeypatch):
     sketched, exact = gains(32), gains(1024)
     assert exact[0] < 0.1 and exact[40:].min() > 0.95
     torch.testing.assert_close(sketched, exact, rtol=0.3, atol=0)
+
+
+def test_an_earlier_domain_is_replayed_though_its_held_out_rows_have_the_same_answers(tokenizer):
+    encoder = Encoder(tokenizer)
+    rows = [{"prompt": f"Question {number}", "completion": "The wheel weighs nine tonnes."} for number in range(4)]
+    trained, held = encoder.load(rows[:3]), encoder.load(rows[3:])
+    job = Job(encoder.load(chat_rows()), encoder, earlier_domains=[trained], earlier_tests=[held])
+    assert sum(not isinstance(sample, Sample) for sample in gather_replay(tiny_model(), job, 500)) == 3
