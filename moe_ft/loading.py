@@ -1,11 +1,14 @@
 """Loads a base model in the form that suits this machine."""
 
+from contextlib import suppress
 from functools import lru_cache, partial
+from pathlib import Path
 from typing import TypedDict, Unpack
 
 import torch
 from torch import Tensor, nn
 from transformers import AutoTokenizer, GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers.utils import cached_file
 
 from moe_ft import compat
 from moe_ft.anatomy.layers import find_layers, has_experts, owner_of, vocabulary_of
@@ -14,7 +17,7 @@ from moe_ft.engine.hardware import default_device, default_dtype
 from moe_ft.engine.state import state_of
 from moe_ft.engine.tiles import Stack
 from moe_ft.errors import UserError, first_line
-from moe_ft.files import PathLike
+from moe_ft.files import PathLike, read_json
 from moe_ft.overlay.config import OverlayConfig, absolute_source, is_overlay
 from moe_ft.overlay.fold import unfilled_model
 from moe_ft.overlay.identity import require_same_files
@@ -22,7 +25,7 @@ from moe_ft.overlay.model import OverlayModel
 from moe_ft.overlay.vocabulary import fill_new_rows, restore_tokens
 from moe_ft.progress import track
 from moe_ft.storage.checkpoint import Checkpoint
-from moe_ft.storage.repository import trust_advice
+from moe_ft.storage.repository import PROCESSOR_TEMPLATE, trust_advice
 from moe_ft.storage.stacks import DiskStack, StoredStack
 from moe_ft.storage.stacks import quantize as quantize_stack
 
@@ -51,17 +54,23 @@ def load_tokenizer(
         raise UserError(f"Cannot load the tokenizer of {source}: {first_line(error)}{trust_advice(error)}") from error
     if not tokenizer("a", add_special_tokens=False).input_ids:
         raise UserError(f"{source} has no tokenizer files.")
+    if not tokenizer.chat_template:
+        with suppress(OSError):  # where processors used to keep it
+            tokenizer.chat_template = read_json(str(cached_file(source, PROCESSOR_TEMPLATE, revision=revision)))[
+                "chat_template"
+            ]
     return tokenizer
 
 
 def load_served_tokenizer(
-    source: PathLike, revision: str | None = None, trust_remote_code: bool = False
+    source: PathLike, revision: str | None = None, trust_remote_code: bool = False, base: PathLike | None = None
 ) -> PreTrainedTokenizerBase:
     """A checkpoint's tokenizer, or that of a run's base with the template and tokens that the run was trained with."""
     if not is_overlay(source):
         return load_tokenizer(source, revision, trust_remote_code)
     config = OverlayConfig.read(source)
-    return as_trained(load_tokenizer(config.base_location(source), config.base_revision, trust_remote_code), config)
+    place = source if Path(source, "tokenizer_config.json").exists() else base or config.base_location(source)
+    return as_trained(load_tokenizer(place, config.base_revision, trust_remote_code), config)
 
 
 def as_trained(tokenizer: PreTrainedTokenizerBase, config: OverlayConfig) -> PreTrainedTokenizerBase:

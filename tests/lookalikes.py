@@ -92,6 +92,8 @@ def _draft_layer(prefix):
     def add(folder, config, tensors):
         last = {key: t for key, t in tensors.items() if re.match(r"model\.(language_model\.)?layers\.1\.", key)}
         tensors |= {prefix + key.partition("layers.1.")[2]: tensor for key, tensor in _one_by_one(last)}
+        if "model.embed_tokens.weight" in tensors:
+            tensors[f"{prefix}embed_tokens.weight"] = tensors["model.embed_tokens.weight"]
 
     return add
 
@@ -107,6 +109,17 @@ def _fp8(folder, config, tensors):
             tensors[f"{key}_scale_inv"] = scales[:, 0, :, 0]
         tensors[key] = tensor
     config["quantization_config"] = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [8, 8]}
+
+
+def _turned_experts(folder, config, tensors):
+    tensors |= {key: tensor.mT for key, tensor in tensors.items() if ".experts." in key}
+
+
+def _template_in_the_processors_file(folder, config, tensors):
+    (folder / "chat_template.json").write_text(
+        json.dumps({"chat_template": (folder / "chat_template.jinja").read_text()})
+    )
+    (folder / "chat_template.jinja").unlink()
 
 
 def _own_code(folder, config, tensors):
@@ -160,6 +173,7 @@ PUBLISHED = {
         "qwen3_vl_moe",
         {"text_config": _NARROW | {"num_experts": 8} | _three_axes([4, 2, 2]), **_QWEN_VISION},
         "qwen3_vl",
+        [_turned_experts, _template_in_the_processors_file],
     ),
     "mistral_small4": Published(
         "mistral3",

@@ -9,7 +9,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from moe_ft import compat
 from moe_ft.anatomy.classes import weightless_model
-from moe_ft.anatomy.layers import MoELayer, find_layers, named_tensors
+from moe_ft.anatomy.layers import MoELayer, decoder_layers, find_layers, named_tensors
 from moe_ft.errors import UserError
 
 DORMANT_BIAS = -1e4
@@ -98,12 +98,13 @@ def plan_growth(model: PreTrainedModel, change: int) -> Growth:
         for axis, size in enumerate(tensor.shape)
         if size != shapes[name][axis]
     }
+    experts = {layer.experts_name for layer in layers}
     counts: dict[str, int | PreTrainedConfig] = {
         f"{name}.{key}": value
-        for layer in layers
-        for name, module in after.get_submodule(layer.block_name).named_modules(prefix=layer.block_name)
+        for prefix, decoder in decoder_layers(after)
+        for name, module in decoder.named_modules(prefix=prefix)
         for key, value in vars(module).items()
-        if type(value) is int and value != getattr(before.get_submodule(name), key) and name != layer.experts_name
+        if type(value) is int and value != getattr(before.get_submodule(name), key) and name not in experts
     }
     routers = {layer.router_name: after.get_submodule(layer.router_name) for layer in layers}
     counts |= {f"{name}.config": vars(router)["config"] for name, router in routers.items() if "config" in vars(router)}

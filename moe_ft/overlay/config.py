@@ -34,6 +34,7 @@ class OverlayConfig:
     warmed_up: bool = False
     chat_template: str | None = None  # the one that it was trained with
     added_tokens: list[dict[str, Any]] = field(default_factory=list)  # of the tokenizer that it was trained with
+    token_digest: str | None = None  # of its other tokens
     token_roles: dict[str, str] = field(default_factory=dict)  # such as eos_token
     vocabulary: int | None = None  # rows of the embeddings, if they were resized; they are then among the copies
 

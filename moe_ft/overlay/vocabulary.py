@@ -1,5 +1,7 @@
 """The tokenizer that an overlay was trained with, and a base whose embeddings were resized for it."""
 
+import hashlib
+
 import torch
 from tokenizers import AddedToken
 from transformers import PreTrainedTokenizerBase
@@ -13,11 +15,18 @@ _ROLES = "bos_token", "eos_token", "pad_token"
 _TRAITS = "content", "special", "lstrip", "rstrip", "single_word", "normalized"
 
 
+def _digest(tokenizer: PreTrainedTokenizerBase) -> str:
+    added = tokenizer.get_added_vocab()
+    tokens = sorted((number, token) for token, number in tokenizer.get_vocab().items() if token not in added)
+    return hashlib.sha256(ascii(tokens).encode()).hexdigest()[:16]
+
+
 def remember_tokenizer(config: OverlayConfig, tokenizer: PreTrainedTokenizerBase) -> None:
     if isinstance(tokenizer.chat_template, str):
         config.chat_template = tokenizer.chat_template
     added = sorted(tokenizer.added_tokens_decoder.items())
     config.added_tokens = [{"id": number} | {key: getattr(token, key) for key in _TRAITS} for number, token in added]
+    config.token_digest = _digest(tokenizer)
     config.token_roles = {role: str(token) for role in _ROLES if (token := getattr(tokenizer, role))}
 
 
@@ -27,11 +36,12 @@ def restore_tokens(config: OverlayConfig, tokenizer: PreTrainedTokenizerBase) ->
     missing = [token for token in config.added_tokens if token["content"] not in known]
     for token in missing:
         tokenizer.add_tokens([AddedToken(**{key: token[key] for key in _TRAITS})], special_tokens=token["special"])
-        if tokenizer.convert_tokens_to_ids(token["content"]) != token["id"]:
-            raise UserError(
-                f"This run was trained with another tokenizer than its base's, in which {token['content']} is token "
-                f"{token['id']}. Save that tokenizer into the run's folder with save_pretrained."
-            )
+    has_moved = any(tokenizer.convert_tokens_to_ids(token["content"]) != token["id"] for token in config.added_tokens)
+    if has_moved or config.token_digest not in (None, _digest(tokenizer)):
+        raise UserError(
+            "This run was trained with another tokenizer than its base has now. Name an unchanged base with --base, "
+            "or save the right tokenizer into the run's folder with save_pretrained."
+        )
     roles = {role: text for role, text in config.token_roles.items() if str(getattr(tokenizer, role)) != text}
     for role, text in roles.items():
         setattr(tokenizer, role, text)

@@ -15,6 +15,7 @@ from moe_ft.overlay.config import WEIGHTS_FILE
 from moe_ft.overlay.hooks import for_all_experts
 from moe_ft.overlay.tensors import Overlay
 from moe_ft.publish.card import public_base_id
+from moe_ft.publish.stock_peft import load_whole_adapter
 from moe_ft.storage.checkpoint import Checkpoint
 
 _SGLANG_MODULES = {
@@ -37,8 +38,8 @@ class Adapter:
                 "Only a run that trained LoRA alone, with frozen routers and the base's vocabulary, fits PEFT's "
                 "format. Use --format merged."
             )
-        published = weightless_model(checkpoint.config, published_class(checkpoint.config)) if checkpoint else None
-        self._names = {text_name(name): name for name in (published.state_dict() if published else ())}
+        self._whole = weightless_model(checkpoint.config, published_class(checkpoint.config)) if checkpoint else None
+        self._names = {text_name(name): name for name in (self._whole.state_dict() if self._whole else ())}
         self.layers = [layer for layer in overlay.layers if layer.index in config.lora_experts]
 
     def _published(self, name: str) -> str:
@@ -99,6 +100,8 @@ class Adapter:
         modules = [self._module(name) for name in self.config.lora_linears]
         parameters = [self._published(name) for layer in self.layers for name in layer.expert_names[:2]]
         self._save(folder, tensors, dtype, modules, parameters, token_ids)
+        if self._whole and not token_ids:  # PEFT reads the base's values to set trainable tokens up
+            load_whole_adapter(self._whole, folder, "Use --format merged.")
 
     @torch.no_grad()
     def write_for_sglang(self, folder: Path, dtype: torch.dtype | None = None) -> None:

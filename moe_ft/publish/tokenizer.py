@@ -12,6 +12,7 @@ from moe_ft.loading import load_tokenizer
 from moe_ft.overlay.config import OverlayConfig
 from moe_ft.overlay.vocabulary import restore_tokens
 from moe_ft.storage.checkpoint import Checkpoint
+from moe_ft.storage.repository import PROCESSOR_TEMPLATE
 from moe_ft.storage.writer import copy_companions
 
 
@@ -45,7 +46,7 @@ def write_tokenizer(run: Path, base: Checkpoint, folder: Path, only_if_changed: 
 def _replace_template(folder: Path, template: str) -> None:
     """Some loaders prefer the older places of a template, so those are emptied."""
     (folder / CHAT_TEMPLATE_FILE).write_text(template, encoding="utf-8")
-    (folder / "chat_template.json").unlink(missing_ok=True)
+    (folder / PROCESSOR_TEMPLATE).unlink(missing_ok=True)
     settings = folder / "tokenizer_config.json"
     if settings.exists():
         write_json(settings, {key: value for key, value in read_json(settings).items() if key != "chat_template"}, 2)

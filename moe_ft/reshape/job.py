@@ -8,7 +8,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from moe_ft import compat
 from moe_ft.anatomy.classes import weightless_model
-from moe_ft.data.encoder import Encoder
+from moe_ft.data.encoder import Encoder, Limit
 from moe_ft.data.sources import Source
 from moe_ft.errors import UserError
 from moe_ft.evaluation.drift import kl_to_checkpoint, suite_sample
@@ -39,7 +39,9 @@ class Job:
         self.source, self.to = Checkpoint(model), to
         self.family: str = self.source.config.model_type
         self.text_config = self.source.config.get_text_config()
-        encoder = Encoder(load_tokenizer(self.source.folder), _MAX_LENGTH)
+        encoder = Encoder(
+            load_tokenizer(self.source.folder), limit=Limit(_MAX_LENGTH, f"the {_MAX_LENGTH} tokens that reshape reads")
+        )
         self.domains: list[list[Example]] = []
         self.held_out: list[Example] = []
         sources = _sources(data)

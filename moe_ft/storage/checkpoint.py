@@ -103,6 +103,16 @@ class Checkpoint:
                 if lost := [wanted for wanted in (key, *scales) if wanted not in self.files]:
                     raise UserError(f"{self.source} lacks the tensor {lost[0]}.")
 
+    def is_only_transposed(self, name: str) -> bool:
+        """Whether a stack of experts lies on disk as one tensor, with its matrices the other way round."""
+        (key, _), *others = self.groups[name].keys
+        if others or key not in self.files:
+            return False
+        with safe_open(self.files[key], "pt") as file:
+            on_disk = tuple(file.get_slice(key).get_shape())
+        in_memory = self.model.state_dict()[name]
+        return in_memory.ndim == 3 and on_disk == in_memory.mT.shape != in_memory.shape
+
     def _raw(self, key: str) -> Tensor:
         with safe_open(self.files[key], "pt") as file:
             return file.get_tensor(key)

@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from moe_ft.anatomy.growth import DORMANT_BIAS, cut_experts, expert_groups, inner_width, is_bias, split_gain
-from moe_ft.anatomy.layers import find_layers, has_experts
+from moe_ft.anatomy.layers import find_layers, has_experts, vocabulary_of
 from moe_ft.errors import UserError
 from moe_ft.storage.checkpoint import Checkpoint
 
@@ -28,9 +28,15 @@ def unloaded_tensors(
     blocks = blocks if has_experts(source.model) else set()
     for key in source.extra_keys:
         if not key.startswith(tuple(f"{block}." for block in blocks)):
-            yield key, source.read_key(key)
+            yield key, _for_vocabulary(key, source.read_key(key), vocabulary_of(source.model), vocabulary_of(target))
     for block in sorted(blocks):
         yield from _Block(source, target, block, shapes).tensors()
+
+
+def _for_vocabulary(key: str, tensor: Tensor, old: int, new: int) -> Tensor:
+    """Some draft layers have embeddings and a head of their own."""
+    has_token_rows = re.search(r"(embed_tokens|head)\.weight$", key) and tensor.ndim == 2 and len(tensor) == old
+    return torch.nn.functional.pad(tensor, (0, 0, 0, new - old)) if has_token_rows and new != old else tensor
 
 
 class _Block:

@@ -22,6 +22,7 @@ from moe_ft.errors import UserError, first_line
 from moe_ft.files import PathLike, json_or_none, read_json, write_json
 
 INDEX_FILE, CONFIG_NAME, CARD_FILE = "model.safetensors.index.json", "config.json", "README.md"
+PROCESSOR_TEMPLATE = "chat_template.json"
 ConfigJson = dict[str, Any]  # the content of a config.json, whose keys differ from family to family
 # All that a model needs beside its weights, config and code. Nothing else in the base's folder is copied.
 COMPANIONS = (
@@ -161,7 +162,8 @@ def public_config(folder: Path) -> ConfigJson:
 
 def template_digest(folder: Path) -> str:
     file = folder / CHAT_TEMPLATE_FILE
-    in_settings = (json_or_none(folder / "tokenizer_config.json") or {}).get("chat_template")
+    holders = (json_or_none(folder / name) or {} for name in ("tokenizer_config.json", PROCESSOR_TEMPLATE))
+    in_settings = next(filter(None, (holder.get("chat_template") for holder in holders)), None)
     if isinstance(in_settings, list):
         in_settings = next((named["template"] for named in in_settings if named["name"] == "default"), None)
     template = file.read_text(encoding="utf-8") if file.exists() else in_settings or ""

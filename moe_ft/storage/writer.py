@@ -106,6 +106,8 @@ def _loaded_tensors(
         tensors = {name: edits[name]() if name in edits else source.read(name) for name in group.names}
         if group.converter is None:
             yield group.keys[0][0], tensors[group.names[0]]
+        elif source.is_only_transposed(group.names[0]):  # transformers reads either way, and would not turn it back
+            yield group.keys[0][0], tensors[group.names[0]].mT
         else:
             yield from revert_weight_conversion(target, tensors).items()
     for name in track([name for name in edits if name not in source.groups], "Writing", "tensors"):

@@ -4,11 +4,9 @@ from functools import cached_property
 from pathlib import Path
 
 import torch
-from peft import PeftModel
 from transformers import PreTrainedModel
 from transformers.utils import CHAT_TEMPLATE_FILE
 
-from moe_ft.anatomy.classes import published_class
 from moe_ft.anatomy.layers import has_experts
 from moe_ft.data.encoder import Encoder
 from moe_ft.engine.experts import use_fast_experts
@@ -16,9 +14,10 @@ from moe_ft.engine.hardware import default_device
 from moe_ft.engine.runner import Runner
 from moe_ft.errors import UserError
 from moe_ft.files import read_json
-from moe_ft.loading import as_trained, base_checkpoint, load_model, load_tokenizer, load_trained
+from moe_ft.loading import base_checkpoint, load_model, load_served_tokenizer, load_tokenizer, load_trained
 from moe_ft.overlay.config import CONFIG_FILE, OverlayConfig, is_overlay
 from moe_ft.overlay.model import OverlayModel
+from moe_ft.publish.stock_peft import class_of_adapter, load_whole_adapter
 from moe_ft.settings import DataSettings, LoadSettings
 from moe_ft.storage.checkpoint import Checkpoint
 from moe_ft.training.encoding import encoder_for, length_limit
@@ -52,10 +51,12 @@ class Tuned:
 
     def encoder(self, data: DataSettings) -> Encoder:
         """With the template that the tuned model is served with."""
-        tokenizer = load_tokenizer(self.checkpoint.folder, trust_remote_code=self.load.trust_remote_code)
-        own_template = Path(self.load.model, CHAT_TEMPLATE_FILE)
+        trust = self.load.trust_remote_code
         if self.is_run:
-            as_trained(tokenizer, OverlayConfig.read(self.load.model))
+            tokenizer = load_served_tokenizer(self.load.model, trust_remote_code=trust, base=self.checkpoint.folder)
+        else:
+            tokenizer = load_tokenizer(self.checkpoint.folder, trust_remote_code=trust)
+        own_template = Path(self.load.model, CHAT_TEMPLATE_FILE)
         if own_template.exists():
             tokenizer.chat_template = own_template.read_text(encoding="utf-8")
         return encoder_for(tokenizer, data, length_limit(self.checkpoint.config))
@@ -79,9 +80,9 @@ class Tuned:
             own = Checkpoint(load.model, trust_remote_code=load.trust_remote_code) if self._base else self.checkpoint
             return Runner(self._loaded(own))
         # PEFT merges into plain tensors, in float32 so that small updates survive.
-        kind = published_class(self.checkpoint.config) or type(self.checkpoint.model)
+        kind = class_of_adapter(load.model, self.checkpoint.config) or type(self.checkpoint.model)
         stock = kind.from_pretrained(self.checkpoint.folder, dtype=torch.float32)
-        merged = PeftModel.from_pretrained(stock, load.model).merge_and_unload()
+        merged = load_whole_adapter(stock, load.model, "Name the run or a merged export.").merge_and_unload()
         use_fast_experts(merged.to(default_device(), compute_dtype(load, default_device())))
         return Runner(merged)
 

@@ -10,14 +10,15 @@ import huggingface_hub
 import pytest
 import torch
 from huggingface_hub import constants
-from peft import PeftModel
+from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file
 from torch.testing import assert_close
-from transformers import AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.utils.hub import hf_api
 
 from moe_ft import MoEAdapter, MoETrainer, MoETrainingArguments, UserError, reshape
 from moe_ft.files import files_under
+from moe_ft.loading import load_tokenizer
 from moe_ft.publish.export import export
 from moe_ft.storage.checkpoint import Checkpoint
 from tests.conftest import cli
@@ -92,7 +93,8 @@ def test_a_hub_id_trains_with_the_defaults_and_exports_whole(name, published, hu
     assert cli("export", run, "--to", to, "--dtype float32", trust) == 0
     assert not list((tmp_path / "hub").rglob("*.pt"))
     assert {file for file in files_under(source) if "safetensors" not in file} <= set(files_under(to))
-    assert {key for key in tensors_of(source) if "scale_inv" not in key} <= set(tensors_of(to))
+    shapes = [{key: t.shape[1:] for key, t in tensors_of(f).items() if "scale_inv" not in key} for f in (source, to)]
+    assert shapes[0].items() <= shapes[1].items()
     assert json.loads((to / "config.json").read_text())["architectures"] == Checkpoint(source).config.architectures
     assert_close(logits(stock(name, to)), logits(MoEAdapter.from_pretrained(run, dtype=torch.float32).model), **CLOSE)
     tokenizers = [AutoTokenizer.from_pretrained(folder, trust_remote_code=True) for folder in (source, to)]
@@ -102,7 +104,7 @@ def test_a_hub_id_trains_with_the_defaults_and_exports_whole(name, published, hu
 @pytest.mark.parametrize("name", sorted(set(PUBLISHED) - {"qwen3_6_fp8"}))  # FP8 needs a GPU in stock transformers
 def test_the_cards_class_grows_and_gives_an_adapter_that_peft_loads_on_it(name, published, tmp_path):
     source = published(name)
-    tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=True)
+    tokenizer = load_tokenizer(source, trust_remote_code=True)
     adapter = MoEAdapter(stock(name, source)).add_lora()
     perturb(adapter).save_pretrained(tmp_path / "lora")
     export(tmp_path / "lora", tmp_path / "adapter", "peft", trust_remote_code=True)
@@ -206,3 +208,35 @@ def test_a_missing_expert_is_named(tmp_path):
     folder = replace(PUBLISHED["mixtral"], quirks=[lose]).save(tmp_path)
     with pytest.raises(UserError, match=r"lacks the tensor model.layers.1.block_sparse_moe.experts.7.w3"):
         Checkpoint(folder)
+
+
+def test_a_draft_layers_own_embeddings_follow_a_resized_vocabulary(published, tmp_path):
+    model = stock("glm4_5", published("glm4_5"))
+    model.resize_token_embeddings(402)
+    MoEAdapter(model).add_lora().save_pretrained(tmp_path / "run")
+    export(tmp_path / "run", tmp_path / "export")
+    assert len(tensors_of(tmp_path / "export")["model.layers.2.embed_tokens.weight"]) == 402
+
+
+def test_eval_finds_the_class_of_an_adapter_and_refuses_one_that_loads_in_part(published, tmp_path, refused):
+    model = AutoModelForCausalLM.from_pretrained(published("qwen3_5"), dtype=torch.float32)
+    get_peft_model(model, LoraConfig(target_modules=["v_proj"], init_lora_weights=False)).save_pretrained(
+        tmp_path / "a"
+    )
+    command = "eval --eval_tokens 20 --skill_requests 0 --sample_answers 0 --model", tmp_path / "a", "--output_dir"
+    assert cli(*command, tmp_path / "out") == 0
+    assert json.loads((tmp_path / "out/report.json").read_text())["original"]["prose"]["kl"] > 1e-6
+    file = tmp_path / "a/adapter_config.json"
+    file.write_text(file.read_text().replace('"v_proj"', '"v_proj", "q_proj"'))
+    assert "without 2 tensors" in refused(*command, tmp_path / "other")
+
+
+def test_a_base_with_other_token_ids_is_refused(train, tmp_path):
+    base = PUBLISHED["mixtral"].save(tmp_path / "base")
+    train(tmp_path / "run", "--replay none --report false --max_steps 1", model=base)
+    content = json.loads((base / "tokenizer.json").read_text())
+    ids = content["model"]["vocab"]
+    ids["a"], ids["b"] = ids["b"], ids["a"]
+    (base / "tokenizer.json").write_text(json.dumps(content))
+    with pytest.raises(UserError, match="another tokenizer"):
+        export(tmp_path / "run", tmp_path / "export")

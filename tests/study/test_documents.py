@@ -46,6 +46,8 @@ def test_a_page_becomes_statements_under_their_headings():
         "Field guide: Prices: Notes": ("Write to us (lab@example.org)", "门很重。", "窗很轻。"),
         "Field guide: Hours": ("Open: 9 to 5.", "Closed: Sunday."),
     }
+    assert passages_of("guide.md", PAGE.replace("\n", " \n")) == passages_of("guide.md", PAGE)
+    assert passages_of("cafe\u0301.md", "Cafe\u0301 is shut.")[0].text == "café\n\nCafé is shut."
     assert passages_of("a/sick_leave.txt", "    Bring a note.")[0].text == "sick leave\n\nBring a note."
 
 

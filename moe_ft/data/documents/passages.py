@@ -2,6 +2,7 @@
 
 import re
 import textwrap
+import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
@@ -12,7 +13,7 @@ from markdown_it.tree import SyntaxTreeNode
 
 PASSAGE_CHARACTERS, _STATEMENT_CHARACTERS = 700, 350
 _MARKDOWN = MarkdownIt("commonmark", {"html": False}).enable("table").disable("code")  # plain text is often indented
-_FRONT_MATTER = re.compile(r"\A---\n((?:[\w-]+:.*\n)(?:.*\n)*?)---\n")
+_FRONT_MATTER = re.compile(r"\A--- *\n((?:[\w-]+:.*\n)(?:.*\n)*?)--- *\n")
 _NAMED_TITLE = re.compile(r"""(?m)^title:\s*["']?(.+?)["']?\s*$""")
 _SENTENCE_END = re.compile(
     r"(?<=[.!?])(?<!\b[A-Z]\.)(?<!\b[DMS][rst]\.)(?<!\bMrs\.)(?<!\bNo\.)(?<!\b\w\.\w\.)\s+(?=[^a-z])"
@@ -35,6 +36,7 @@ class Passage:
 
 def passages_of(file: str, text: str) -> list[Passage]:
     title = re.sub(r"[-_]+", " ", PurePath(file).name.partition(".")[0])
+    title, text = (unicodedata.normalize("NFC", part) for part in (title, text))  # so that words compare equal
     if front_matter := _FRONT_MATTER.match(text):
         named = _NAMED_TITLE.search(front_matter[1])
         title, text = named[1] if named else title, text[front_matter.end() :]
