@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from eval import documents, frontier, sequence, speed, waits
+from eval import documents, everywhere, frontier, sequence, speed, waits
 from eval.corpora.generated import generated
 from eval.measures import final_number
 from eval.studies.__main__ import STUDIES
@@ -119,3 +119,11 @@ def test_the_documents_benchmark_follows_the_first_set_through_three(base, tmp_p
         "--skill_requests 0 --sample_answers 0".split()
     )
     assert "| generated | first set, after set 3 | 0/6 | 1/1 |" in capsys.readouterr().out
+
+
+def test_a_change_that_is_wanted_everywhere_is_counted_in_other_requests(base, capsys):
+    flags = f"--model {base} --rows 96 --runs LoRA --method full --learning_rate 1e-2 --max_steps"
+    for steps, least, most in ((1, 0, 0), (120, 90, 100)):
+        everywhere.main(f"{flags} {steps}".split())
+        shares = [int(share) for share in re.findall(r"(\d+)% \|", capsys.readouterr().out)]
+        assert len(shares) == 4 and least <= min(shares) <= max(shares) <= most

@@ -1,17 +1,20 @@
 """What the base writes for replay, and how often the anchor looks at each part of it."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
 
 from moe_ft.data.encoder import Encoder
-from moe_ft.data.inputs import own_inputs
+from moe_ft.data.inputs import own_inputs, split_requests
 from moe_ft.engine.runner import Runner
 from moe_ft.example import Example, repeats_itself
 from moe_ft.retention import moments, writer
 from moe_ft.retention.job import Job
+from moe_ft.retention.near import near_samples
 from moe_ft.retention.replay import gather_replay
-from moe_ft.retention.sampling import KINDS, Sample, answer_to, broad_sample, samples_of, user
+from moe_ft.retention.sampling import KINDS, BroadSample, Sample, answer_to, broad_sample, samples_of, user
 from moe_ft.retention.schedule import Schedule
 from moe_ft.retention.shield import Damper
 from moe_ft.retention.teacher import Teacher
@@ -92,6 +95,16 @@ def test_inputs_are_told_from_the_instruction_that_they_share(form, tokenizer):
     texts = [f"How do I pay {row['prompt']}" for row in chat_rows(12)]  # a common start that is no instruction
     encoder = Encoder(tokenizer)
     assert own_inputs(encoder.load([{"prompt": form.format(t), "completion": "a"} for t in texts]), encoder) == texts
+
+
+def test_some_near_samples_have_the_tasks_layout_and_other_words(tokenizer):
+    encoder = Encoder(tokenizer)
+    rows = encoder.load([{"prompt": f"{7**n}\nShelf?", "completion": "odd"} for n in range(20, 40)])
+    broad = BroadSample([], ["Translate the following"], [])
+    samples = near_samples(writer_for(tokenizer), broad, split_requests(rows, encoder), 3000)
+    prompts = [tokenizer.decode(sample.ids[~sample.labelled]) for sample in samples]
+    alike = [prompt for prompt in prompts if re.search(r"\d\n(Translate|The|Following)\?<", prompt)]
+    assert 0 < len(alike) < len(prompts) / 2 and not any("Shelf" in prompt for prompt in prompts)
 
 
 def test_samples_that_have_drifted_come_up_more_often_and_none_is_starved():
