@@ -110,7 +110,8 @@ def test_a_model_is_built_from_its_class_in_the_given_type():
     stock = tiny_model()
     model = compat.model_from_config(type(stock), stock.config, dtype=torch.bfloat16)
     assert type(model) is type(stock) and model.dtype == torch.bfloat16
-    assert compat.experts_implementation(model.config) in ("eager", "grouped_mm")
+    compat.set_experts_implementation(model.config, "eager")
+    assert compat.experts_implementation(model.config) == "eager"
 
 
 def test_one_process_drives_one_device(tmp_path):

@@ -16,6 +16,7 @@ from moe_ft.retention.teacher import Teacher
 from moe_ft.settings import RetentionSettings
 
 _MIN_PASS_TOKENS = 192  # below this a pass costs more in reading weights than in arithmetic
+_MOST_MORE_TOKENS = 4
 _TOKENS_PER_STEP = 256  # on replay that is given
 
 
@@ -43,6 +44,7 @@ class AnchorCallback(MoECallback):
         tokens_per_step: float | None = None,
     ) -> None:
         self.replay, self.weight, self._asked_tokens = replay, weight, tokens_per_step
+        self._first_weight = weight
 
     @classmethod
     def for_job(cls, job: Job, teacher: Teacher, weight: float) -> "AnchorCallback":
@@ -80,7 +82,9 @@ class AnchorCallback(MoECallback):
             return
         self._note_drift()
         rng = np.random.default_rng([args.seed, state.global_step])
-        chosen = self.schedule.draw(self.drift, self.tokens_per_step * self.period, rng)
+        # A weight that a budget has raised only helps as far as the sample is large enough to point the right way.
+        more = np.clip((self.weight / self._first_weight) ** 0.5, 1, _MOST_MORE_TOKENS) if self._first_weight else 1
+        chosen = self.schedule.draw(self.drift, more * self.tokens_per_step * self.period, rng)
         labels = sum(self.teacher.examples[place].label_count for place in chosen)
         mine, sums = ranks.my_share(chosen), torch.zeros(len(chosen), device=self.device)
         with self.student.evaluating():

@@ -17,6 +17,7 @@ from moe_ft.routing.capture import RouterInputs, capture_router_inputs
 
 _HELD_OUT_SHARE = 0.08
 _MAX_HELD_OUT = 64
+_FEWEST_FOR_A_BUDGET = 4  # one or two samples may not move at all, or jump when a pick changes
 
 
 @dataclass(frozen=True)
@@ -28,13 +29,18 @@ class ReplayReadings:
 
 
 def read_replay(
-    teacher: Runner, replay: Sequence[Example], shielded: Sequence[LoraPair] = (), grown: OverlayModel | None = None
+    teacher: Runner,
+    replay: Sequence[Example],
+    shielded: Sequence[LoraPair] = (),
+    grown: OverlayModel | None = None,
+    has_budget: bool = False,
 ) -> ReplayReadings:
     """`grown` is the teacher's model, if its routers' inputs are wanted for plug-in experts."""
     if len(replay) < 2:
         raise UserError("Fewer than two replay samples are left. Raise --replay_tokens, or pass --replay FILE or none.")
     shuffled = [replay[place] for place in np.random.default_rng(0).permutation(len(replay))]
-    held = min(max(round(len(replay) * _HELD_OUT_SHARE), 1), _MAX_HELD_OUT)
+    fewest = min(_FEWEST_FOR_A_BUDGET, len(replay) // 2) if has_budget else 1
+    held = min(max(round(len(replay) * _HELD_OUT_SHARE), fewest), _MAX_HELD_OUT)
     held_out, trained = Teacher.record(teacher, shuffled[:held]), shuffled[held:]
     # Near replay holds the new data's own inputs, which new router rows must stay free to read.
     trained.sort(key=lambda example: kind_of(example) == "near")

@@ -190,7 +190,9 @@ def _read(model: OverlayModel, replay: Sequence[Example], settings: RetentionSet
     if not model.overlay.config.warmed_up:
         connect(model, model.overlay.layers)  # the logit that a new row needs depends on its bias
     teacher, shielded = Runner(model, model.reference.as_teacher), lora_pairs(model) if settings.shield else []
-    return read_replay(teacher, replay, shielded, model if model.overlay.growth else None)
+    return read_replay(
+        teacher, replay, shielded, model if model.overlay.growth else None, bool(settings.max_forgetting)
+    )
 
 
 def _still_valid(early: _EarlyWarmUp | None, model: OverlayModel, settings: RetentionSettings) -> ReplayReadings | None:
@@ -198,6 +200,8 @@ def _still_valid(early: _EarlyWarmUp | None, model: OverlayModel, settings: Rete
     if not (early and early.readings and settings.retains and model.overlay.config.warmed_up):
         return None
     shielded = {pair.name for pair in lora_pairs(model) if pair.reader and settings.shield}
+    if settings.max_forgetting:  # which may hold more of the replay out
+        return None
     return early.readings if model.reference.anchors_to_base and shielded == set(early.readings.dampers) else None
 
 

@@ -88,9 +88,10 @@ class Style:
         always += [(_DOCUMENT_MARK, "the documents")] * len(marked.documents)
         start = 0
         for index, exchange, prompt in zip(script.answers, exchanges, prompts_of(exchanges), strict=True):
-            # What a template drops from earlier turns, it drops in service too. But instructions hold until the end.
+            # What a template drops from earlier turns, it drops in service too.
             news = [turn for turn in marked.turns[start:index] if turn.role != "assistant"]
-            news += [turn for turn in marked.turns[:start] if turn.role in ("system", "developer")]
+            if any(turn.role == "system" for turn in news):  # which must not take the place of an earlier one
+                news += [turn for turn in marked.turns[:start] if turn.role in ("system", "developer")]
             in_prompt = [*always, *(mark for turn in news for mark in _marks(turn))]
             lost = [kind for mark, kind in in_prompt if mark not in prompt]
             lost += [kind for mark, kind in _marks(marked.turns[index]) if mark not in exchange.answer]
