@@ -10,12 +10,11 @@ from moe_ft.callbacks.base import MoECallback
 from moe_ft.callbacks.own_replay import base_runner, own_replay
 from moe_ft.data.sources import Source
 from moe_ft.engine.runner import Runner
-from moe_ft.retention.job import Job
+from moe_ft.retention.job import MIN_PASS_TOKENS, Job
 from moe_ft.retention.schedule import Schedule
 from moe_ft.retention.teacher import Teacher
 from moe_ft.settings import RetentionSettings
 
-_MIN_PASS_TOKENS = 192  # below this a pass costs more in reading weights than in arithmetic
 _MOST_MORE_TOKENS = 4
 _TOKENS_PER_STEP = 256  # on replay that is given
 
@@ -59,7 +58,7 @@ class AnchorCallback(MoECallback):
         self.teacher = teacher_for(self, usual.replay, "Reading replay")
         self.tokens_per_step = self._asked_tokens or usual._asked_tokens or _TOKENS_PER_STEP
         self.student = Runner(self.model)
-        self.period = max(round(_MIN_PASS_TOKENS / self.tokens_per_step), 1)
+        self.period = max(round(MIN_PASS_TOKENS / self.tokens_per_step), 1)
         self.schedule = Schedule(self.teacher.examples)
         self.drift: dict[str, float] = {}
         self.unread: tuple[list[int], Tensor] | None = None

@@ -14,6 +14,8 @@ PAGES = Path(str(files("moe_ft.data") / "demo_pages"))
 _FLAGS = {
     "study_questions": 60,
     "replay_tokens": 2000,
+    "learning_rate": 1.2e-3,  # so little replay cannot hold the higher rate of a short run
+    "num_train_epochs": 4,
     "logging_steps": 4,
     "save_strategy": "no",
     "eval_tokens": 150,

@@ -20,8 +20,9 @@ from moe_ft.files import STATE_FOLDER
 Rows = Iterable[Mapping[str, Json] | str | Example]  # a list, a `datasets` object or a pandas frame
 Source = str | Path | Sequence[str | Path] | Rows | Mapping[str, Rows]  # a mapping holds named splits
 _NEVER_DATA = re.compile(
-    r"(licen[cs]e|copying|notice|citation)([-_](mit|apache|bsd|gpl|code|data|model))?\.(txt|md)"
-    r"|requirements([-_]\w+)?\.txt|(dataset_infos?|metadata|config)\.json|~\$.*"
+    r"(licen[cs]e|copying|(?-i:NOTICE|CITATION))([-_](mit|apache|bsd|gpl|code|data|model))?\.(txt|md)"
+    r"|requirements([-_](dev|tests?|docs))?\.txt|(dataset_infos?|metadata|config)\.json|~\$.*",
+    re.IGNORECASE,
 )
 _ABOUT_THE_DATA = re.compile(r"(readme|changelog)([-_.]\w+)?\.(txt|md)")
 _LISTED_NAMES = 8
@@ -119,7 +120,7 @@ def _folder_parts(folder: Path, notes: Notes) -> list[Part]:
     files = {
         name: file
         for name, file in visible.items()
-        if file_type(file) in FILE_TYPES and not _NEVER_DATA.fullmatch(file.name.lower())
+        if file_type(file) in FILE_TYPES and not _NEVER_DATA.fullmatch(file.name)
     }
     if any(file_type(file) not in DOCUMENT_TYPES for file in files.values()):  # among documents, a README is one
         files = {name: file for name, file in files.items() if not _ABOUT_THE_DATA.fullmatch(file.name.lower())}

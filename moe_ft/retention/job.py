@@ -16,6 +16,7 @@ MIN_REPLAY_TOKENS, MAX_REPLAY_TOKENS = 10_000, 500_000
 _REPLAY_SHARE = 0.04
 # Anchor tokens over the run: a share of the training tokens, but short runs can afford more.
 _ANCHOR_SHARE, _SHORT_RUN_ANCHOR_TOKENS = 0.15, 10_000
+MIN_PASS_TOKENS = 192  # below this a pass costs more in reading weights than in arithmetic
 _PREFIX_SAMPLE = 64
 _PROBE_SHARE, _FEWEST_PROBE_EXAMPLES, _MOST_PROBE_TOKENS = 0.15, 8, 65_536
 
@@ -54,7 +55,7 @@ class Job:
     @property
     def tokens(self) -> int:
         """About how many the run will compute, once the start that all examples share is left out."""
-        sample = self.examples.shuffled()[:_PREFIX_SAMPLE]
+        sample = self.some_examples
         shared = min(shared_length(example.ids, sample[0].ids) for example in sample) if len(sample) > 1 else 0
         rows = self.steps * min(self.rows_per_step, self.examples.row_count)
         return int(rows * max(self.examples.row_lengths.mean() - shared, 1))
@@ -66,7 +67,12 @@ class Job:
 
     @property
     def anchor_tokens(self) -> float:
-        return max(_ANCHOR_SHARE * self.tokens, min(_SHORT_RUN_ANCHOR_TOKENS, self.tokens / 2))
+        wanted = max(self.tokens / 2, self.steps * MIN_PASS_TOKENS)  # a pass at every step
+        return max(_ANCHOR_SHARE * self.tokens, min(_SHORT_RUN_ANCHOR_TOKENS, wanted))
+
+    @property
+    def some_examples(self) -> Examples:
+        return self.examples.shuffled()[:_PREFIX_SAMPLE]
 
     def probe(self, passes: int) -> list[Example]:
         """Held-out rows, or else training rows, that are cheap to measure `passes` times."""

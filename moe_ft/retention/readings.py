@@ -34,8 +34,10 @@ def read_replay(
     shielded: Sequence[LoraPair] = (),
     grown: OverlayModel | None = None,
     has_budget: bool = False,
+    new: Sequence[Example] = (),
 ) -> ReplayReadings:
-    """`grown` is the teacher's model, if its routers' inputs are wanted for plug-in experts."""
+    """`grown` is the teacher's model, if its routers' inputs are wanted for plug-in experts. `new` is a
+    sample of the new data."""
     if len(replay) < 2:
         raise UserError("Fewer than two replay samples are left. Raise --replay_tokens, or pass --replay FILE or none.")
     shuffled = [replay[place] for place in np.random.default_rng(0).permutation(len(replay))]
@@ -51,7 +53,7 @@ def read_replay(
     if grown and not grown.reference.anchors_to_base:
         with capture_router_inputs(grown, tokens) as router_inputs:
             Runner(grown).run(trained, "Reading routers")
-    with fit_dampers(shielded, trained + near) as dampers:
+    with fit_dampers(shielded, trained + near, new) as dampers:
         if grown and grown.reference.anchors_to_base:
             # The capture has its own way of giving the base's function, so one pass serves both.
             with capture_router_inputs(grown, tokens) as router_inputs:

@@ -17,7 +17,7 @@ from moe_ft.engine.state import running_batch
 from moe_ft.example import Example
 from moe_ft.retention.lora_pairs import LoraPair
 from moe_ft.retention.moments import SecondMoments
-from moe_ft.retention.token_weights import TokenWeights, importance, uncommon
+from moe_ft.retention.token_weights import TokenWeights, importance_for, uncommon
 from moe_ft.routing.capture import CAPTURE_BYTES, Reservoir
 
 MAX_AXES = 512
@@ -74,10 +74,12 @@ def _watch_inputs(pairs: Sequence[LoraPair], see: Callable[[str, Tensor], None])
 
 
 @contextmanager
-def fit_dampers(pairs: Sequence[LoraPair], examples: Sequence[Example]) -> Iterator[dict[str, Damper]]:
+def fit_dampers(
+    pairs: Sequence[LoraPair], examples: Sequence[Example], new: Sequence[Example] = ()
+) -> Iterator[dict[str, Damper]]:
     """Sweep the base model over `examples` inside this block; the yielded dictionary is filled when it ends."""
     moments: dict[str, SecondMoments] = {}
-    weights = TokenWeights(examples, importance)
+    weights = TokenWeights(examples, importance_for(new))
 
     def see(name: str, rows: Tensor) -> None:
         batch = running_batch()

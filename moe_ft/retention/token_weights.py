@@ -1,6 +1,7 @@
 """How much each token of replay counts when the shield is fitted."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -20,10 +21,16 @@ LEAD_WEIGHT, _LEAD_TOKENS = 20.0, 4  # the template's tokens between a request a
 Rule = Callable[[Example, int], np.ndarray]  # given the length of the example's common start, a weight for each token
 
 
-def importance(example: Example, common: int) -> np.ndarray:
+def importance_for(new: Sequence[Example]) -> Rule:
+    """Replay counts most at the kind of place where the `new` data has its loss."""
+    forms = {example.has_prompt for example in new}
+    return partial(_importance, True in forms, ANSWER_WEIGHT if len(forms) > 1 else 1.0)
+
+
+def _importance(stresses_answers: bool, text_weight: float, example: Example, common: int) -> np.ndarray:
     # Near replay holds the new data's own inputs, which the update must stay free to read.
-    weights = np.full(len(example), float(kind_of(example) != "near"))
-    if example.has_prompt:
+    weights = np.full(len(example), float(kind_of(example) != "near") if example.has_prompt else text_weight)
+    if example.has_prompt and stresses_answers:
         predictors = np.flatnonzero(example.labelled) - 1
         weights[max(predictors[0] - _LEAD_TOKENS, 0) : predictors[0]] = LEAD_WEIGHT
         weights[predictors] = ANSWER_WEIGHT + (OPENING_WEIGHT - ANSWER_WEIGHT) * 0.5**example.answer_offsets

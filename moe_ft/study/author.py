@@ -62,6 +62,8 @@ class Author:
         self._fact_at = {(fact.passage, fact.place): fact for fact in self.facts}
         if skipped := len(facts) - len(self.facts):
             self.notes["statements without a question, for --study_questions; they train as text"] = skipped
+        if not self.facts:
+            self.notes["passages with nothing to ask about, which train as text"] = len(self.passages)
         self._passages_with: defaultdict[str, set[int]] = defaultdict(set)
         for place, passage in enumerate(self.passages):
             for term in terms(passage.text):
@@ -146,7 +148,7 @@ class Author:
                 answers[form.format(title=passage.title, cue=cue)] = fact.statement
             self.notes["statements that the written questions miss a part of, which also train word for word"] += 1
         items = [Item("question", passage.file, answer, question) for question, answer in answers.items()]
-        if may_hold_out and (held := _most_distinct(items, passage)) is not None:
+        if may_hold_out and (held := _most_distinct(items, passage, bool(fact.answers))) is not None:
             items[held] = replace(items[held], passage=passage.text)
         restated = [Item("restatement", passage.file, fact.restatement)] if fact.restatement else []
         return restated + items
@@ -174,14 +176,19 @@ def _without_citation(answer: str) -> str:
     return text[:1].upper() + text[1:] if text != answer else answer
 
 
-def _most_distinct(items: Sequence[Item], passage: Passage) -> int | None:
-    """The question that is worded least like the others, among sound ones whose answer another one teaches."""
+def _most_distinct(items: Sequence[Item], passage: Passage, is_written: bool) -> int | None:
+    """The question that is worded least like the others, among sound ones whose answer another one teaches.
+
+    Where none `is_written` by the base, any of the plain ones will do.
+    """
     if len(items) < 3:
         return None
     likeness = {}
     for place, item in enumerate(items):
         others, asked = [other for other in items if other is not item], terms(item.question)
-        is_sound = len(asked - terms(passage.text)) <= _MOST_OWN_TERMS or item.text in passage.statements
+        tests_something = terms(item.text) & terms(passage.text) - asked - terms(passage.title)
+        is_open = tests_something and not re.match(r"(?i)(yes|no)\b", item.text)
+        is_sound = (is_open and len(asked - terms(passage.text)) <= _MOST_OWN_TERMS) or not is_written
         if is_sound and any(terms(item.text) - asked <= terms(other.text) for other in others):
             likeness[place] = max(len(asked & terms(o.question)) / len(asked | terms(o.question)) for o in others)
     return min(likeness, key=likeness.__getitem__, default=None)

@@ -14,12 +14,14 @@ from moe_ft.data.documents.material import Item, is_material, items_of
 from moe_ft.data.documents.passages import Passage, passages_of
 from moe_ft.data.encoder import Encoder
 from moe_ft.data.examples import Examples
+from moe_ft.data.files import file_parts
 from moe_ft.data.layouts import recognise
 from moe_ft.data.rows import Part, Row, numbered
-from moe_ft.data.sources import Source, Splits, open_source, rows_of
+from moe_ft.data.sources import Source, Splits, open_source
 from moe_ft.engine.runner import Runner
 from moe_ft.errors import UserError
 from moe_ft.example import Example
+from moe_ft.files import real_path
 from moe_ft.overlay.model import identity_of
 from moe_ft.progress import begin_phase, duration, say
 from moe_ft.retention.writer import Writer
@@ -29,6 +31,7 @@ from moe_ft.study.author import Author, questions_wanted
 MAX_CHARACTERS = 50_000_000
 _CHARACTERS_A_STATEMENT = 90
 _WORK_OF_A_QUESTION = 110  # with its answer, and its share of the passage and the restatement
+_ROWS_SEARCHED = 200  # of each file, for material
 _TIMED_TOKENS = {"cpu": 256, "cuda": 4096}
 
 
@@ -39,10 +42,10 @@ class Course:
         self.encoder, self.settings, self.notes = encoder, settings, Counter[str]()
         self._sources: list[Source | Splits] = list(sources)
         self._documents: dict[int, list[tuple[str, str]]] = {}  # for each source: names and texts
-        self._reused: list[Json] = []
+        self._reused: dict[int, list[Row]] = {}  # for each source: material that was given as data
         for number, source in enumerate(sources):
             if isinstance(source, str | Path) or (settings.study == "true" and not isinstance(source, Examples)):
-                self._take_documents(number, open_source(source))
+                self._take_documents(number, self._open(source))
         if settings.study == "true" and not encoder.tokenizer.chat_template:
             raise UserError("--study true needs a model that can chat. Use an instruct model, or --chat_template FILE.")
         if settings.study == "true" and not self._documents:
@@ -53,16 +56,31 @@ class Course:
                 "Pass --study false to train on them as plain text."
             )
 
+        self._require_distinct_documents()
+
+    @staticmethod
+    def _open(source: Source) -> Splits:
+        """A file of material is divided by this class, whatever splits its rows name."""
+        if isinstance(source, str | Path) and (path := Path(source).expanduser()).is_file() and path.suffix == ".jsonl":
+            (part,) = file_parts(path, Counter())
+            if _holds_material(part):
+                return Splits(str(source), [part])
+        return open_source(source)
+
+    def _require_distinct_documents(self) -> None:
+        seen = Counter(real_path(name) for documents in self._documents.values() for name, _ in documents)
+        if repeated := [path for path, count in seen.items() if count > 1]:
+            raise UserError(f"--data holds {repeated[0]} twice. To repeat a source, give it a larger --data_weights.")
+
     def _take_documents(self, number: int, splits: Splits) -> None:
-        if any(is_material(row) for _, row in islice(rows_of(splits.train[:1]), self._has_files(number))):
-            self._reused += [row for _, row in rows_of([*splits.train, *splits.evaluation])]
-            self._sources[number] = replace(splits, trains_whole=True)
-            return
+        has_files = isinstance(self._sources[number], str | Path)  # a stream can be read only once
         documents, others = list[tuple[str, str]](), list[Part]()
         can_study = self.settings.study != "false" and self.encoder.tokenizer.chat_template
         for part in splits.train:
             if can_study and part.is_document:
                 documents += part.rows()
+            elif has_files and not part.is_document and _holds_material(part):
+                self._reused.setdefault(number, []).extend(part.rows())
             elif self.settings.study == "true":
                 rows = [(place, row, self._plain_text(row)) for place, row in part.rows()]
                 documents += [(place, text) for place, _, text in rows if text]
@@ -71,13 +89,12 @@ class Course:
                 others.append(part)
         if any(text.strip() for _, text in documents):
             self._documents[number] = documents
-            self._sources[number] = replace(splits, train=others, trains_whole=True)
+        if number in self._documents or number in self._reused:
+            blank = [Path(name).name for name, text in documents if not text.strip()]
+            notes = splits.notes + Counter({f"documents without text: {', '.join(blank[:8])}": len(blank)})
+            self._sources[number] = replace(splits, train=others, notes=notes, trains_whole=True)
         else:
             self._sources[number] = replace(splits, train=others) if not documents else splits
-
-    def _has_files(self, number: int) -> bool:
-        """Other sources may be streams, which can be read only once."""
-        return isinstance(self._sources[number], str | Path)
 
     def _plain_text(self, row: Json) -> str:
         try:
@@ -103,10 +120,13 @@ class Course:
 
     @cached_property
     def _passages(self) -> dict[int, list[Passage]]:
-        return {
-            number: [passage for name, text in documents for passage in passages_of(name, text)]
-            for number, documents in self._documents.items()
-        }
+        texts = {name: text for documents in self._documents.values() for name, text in documents}
+        cut = {name: passages_of(name, text) for name, text in texts.items()}
+        titles = Counter(title for own in cut.values() for title in {passage.title for passage in own})
+        for name, own in cut.items():
+            if any(titles[passage.title] > 1 for passage in own) and Path(name).is_file():
+                cut[name] = passages_of(name, texts[name], f"{Path(name).absolute().parent.name} {Path(name).stem}")
+        return {number: [one for name, _ in own for one in cut[name]] for number, own in self._documents.items()}
 
     @cached_property
     def _author(self) -> Author:
@@ -129,7 +149,7 @@ class Course:
     @property
     def items(self) -> list[Item]:
         """Those of material that was given as data as well."""
-        return items_of([*self._reused, *self.rows])
+        return items_of([*(row for own in self._reused.values() for _, row in own), *self.rows])
 
     @property
     def work(self) -> dict[str, float]:
@@ -149,10 +169,10 @@ class Course:
     def sources(self, holds_out: bool) -> list[Source | Splits]:
         """With the material in the place of the documents."""
         sources = list(self._sources)
-        for place, number in enumerate(self._documents):
+        for place, number in enumerate({**self._documents, **self._reused}):
             splits = sources[number]
             assert isinstance(splits, Splits)
-            train, test = (Part("", partial(self._rows_of, number, split)) for split in ("train", "test"))
+            train, test = (Part("", partial(self._rows_of, number, is_held_out)) for is_held_out in (False, True))
             apart = [test] if holds_out and any(test.rows()) else []
             sources[number] = replace(
                 splits,
@@ -162,10 +182,16 @@ class Course:
             )
         return sources
 
-    def _rows_of(self, source: int, split: str) -> Iterator[Row]:
-        for place, row in numbered("the study material", self.rows):
-            if row.get("metadata", {}).get("source", source) == source and row.get("split", "train") == split:
+    def _rows_of(self, source: int, is_held_out: bool) -> Iterator[Row]:
+        written = numbered("the study material", self.rows)
+        own = [(place, row) for place, row in written if row.get("metadata", {}).get("source", source) == source]
+        for place, row in (*self._reused.get(source, ()), *own):
+            if (isinstance(row, dict) and row.get("split") in ("test", "validation")) == is_held_out:
                 yield place, row
+
+
+def _holds_material(part: Part) -> bool:
+    return any(is_material(row) for _, row in islice(part.rows(), _ROWS_SEARCHED))
 
 
 def _seconds_a_token(runner: Runner) -> float:

@@ -88,7 +88,7 @@ def prepare(
         return _prepare_overlay(wrapped, job, settings, chooses_method, start or Start())
     replay = _replay(model, job, settings, _given_sources(job, settings))
     shielded = lora_pairs(model) if settings.shield else []
-    readings = read_replay(Runner(model), replay, shielded) if settings.retains else None
+    readings = read_replay(Runner(model), replay, shielded, new=job.some_examples) if settings.retains else None
     return Plan(_callbacks(job, settings, readings), len(replay))
 
 
@@ -101,7 +101,7 @@ def warm_up_early(
     _restart_experts(model)
     model.reference.forget()
     replay = _replay(model, job, settings, sources)
-    readings = _read(model, replay, settings)
+    readings = _read(model, job, replay, settings)
     figures = _warm_up(_observe(model, job, settings, readings), job, settings)
     _early_warm_ups[model] = _EarlyWarmUp(job, settings, sources, replay, readings, figures, _expert_sums(model))
     return figures
@@ -129,7 +129,7 @@ def _prepare_overlay(
     if early and early.readings and settings.retains and not _are_equal(replay, early.replay):
         say("Warming up again, on this run's own replay.")
         _restart_experts(model)
-    readings = _still_valid(early, model, settings) or _read(model, replay, settings)
+    readings = _still_valid(early, model, settings) or _read(model, job, replay, settings)
     if new_tokens:
         say(f"Fitting the output rows of untrained tokens: {job.encoder.tokens.decode(new_tokens)}")
         token_rows.fit_rows(model, new_tokens, _taught(job), readings.anchor.states if readings else [])
@@ -184,15 +184,16 @@ def _replay(model: nn.Module, job: Job, settings: RetentionSettings, sources: Se
     return gather_replay(model, job, settings.replay_tokens or job.replay_tokens, sources)
 
 
-def _read(model: OverlayModel, replay: Sequence[Example], settings: RetentionSettings) -> ReplayReadings | None:
+def _read(
+    model: OverlayModel, job: Job, replay: Sequence[Example], settings: RetentionSettings
+) -> ReplayReadings | None:
     if not settings.retains:
         return None
     if not model.overlay.config.warmed_up:
         connect(model, model.overlay.layers)  # the logit that a new row needs depends on its bias
     teacher, shielded = Runner(model, model.reference.as_teacher), lora_pairs(model) if settings.shield else []
-    return read_replay(
-        teacher, replay, shielded, model if model.overlay.growth else None, bool(settings.max_forgetting)
-    )
+    grown = model if model.overlay.growth else None
+    return read_replay(teacher, replay, shielded, grown, bool(settings.max_forgetting), job.some_examples)
 
 
 def _still_valid(early: _EarlyWarmUp | None, model: OverlayModel, settings: RetentionSettings) -> ReplayReadings | None:

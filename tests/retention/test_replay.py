@@ -18,6 +18,7 @@ from moe_ft.retention.sampling import KINDS, BroadSample, Sample, answer_to, bro
 from moe_ft.retention.schedule import Schedule
 from moe_ft.retention.shield import Damper
 from moe_ft.retention.teacher import Teacher
+from moe_ft.retention.token_weights import importance_for
 from moe_ft.retention.writer import Writer
 from tests.tiny import chat_rows, tiny_model, tiny_tokenizer
 
@@ -151,3 +152,11 @@ def test_an_earlier_domain_is_replayed_though_its_held_out_rows_have_the_same_an
     trained, held = encoder.load(rows[:3]), encoder.load(rows[3:])
     job = Job(encoder.load(chat_rows()), encoder, earlier_domains=[trained], earlier_tests=[held])
     assert sum(not isinstance(sample, Sample) for sample in gather_replay(tiny_model(), job, 500)) == 3
+
+
+def test_the_shield_stresses_the_places_where_the_new_data_has_its_loss():
+    chat, text = Example.of(range(12), start=9), Example.of(range(12))
+    for_chat, for_text, for_both = map(importance_for, ([chat], [text], [chat, text]))
+    assert for_chat(chat, 2).tolist() == [30, 30, 1, 1, 20, 20, 20, 20, 60, 34, 21, 1]
+    assert for_text(chat, 1).tolist() == for_text(text, 1).tolist() == for_chat(text, 1).tolist() == [30, *[1] * 11]
+    assert for_both(text, 1).tolist() == [30, *[8] * 11] and for_both(chat, 2).tolist() == for_chat(chat, 2).tolist()

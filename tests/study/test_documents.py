@@ -73,6 +73,35 @@ def test_no_word_is_lost_and_no_passage_is_too_long(seed):
     assert max(sum(map(len, one.statements)) for one in passages) <= PASSAGE_CHARACTERS
 
 
+@pytest.mark.parametrize(
+    "name, text, statements",
+    [
+        ("a.txt", "> 50 kg is 2*3*4 cm, in \\\\srv\\hr.", ["> 50 kg is 2*3*4 cm, in \\\\srv\\hr."]),
+        ("a.md", "[Ann]: 555-1234\n\nSee __init__.py.", ["[Ann]: 555-1234.", "See __init__.py."]),
+        ("a.md", "7. Open\n8. Close", ["7. Open.", "8. Close."]),
+        ("a.md", "---\nowner: Ann Wu\n---\nIt is red.", ["owner: Ann Wu", "It is red."]),
+        ("a.md", "| A | B |\n| - | - |\n| x | y |\n| x | y | z |", ["A: x; B: y.", "x; y; z."]),
+    ],
+)
+def test_facts_stay_as_they_were_typed(name, text, statements):
+    assert [statement for one in passages_of(name, text) for statement in one.statements] == statements
+
+
+def test_a_fact_is_under_its_own_title():
+    passages = passages_of("v1.2 hours.md", "# Paris\n\nOpen at 9.\n\n# Rome\n\n# Oslo\n\nShut.")
+    assert [one.text for one in passages] == [
+        *("v1.2 hours: Paris\n\nOpen at 9.", "v1.2 hours: Rome\n\nRome.", "v1.2 hours: Oslo\n\nShut.")
+    ]
+
+
+def test_a_choice_of_the_passages_numbers_is_wrong_and_so_is_another_chinese_number():
+    passage = "Leave\n\nStaff get 25 days. Interns get 10 days. Sick pay lasts 30 days."
+    assert not is_right("Staff get 10, 25 or 30 days.", "How much do staff get?", "Staff get 25 days.", passage)
+    reference = "公司员工的年假为二十天。"
+    assert not is_right("公司员工的年假为三十天。", "多久？", reference, reference)
+    assert is_right("二十天。", "多久？", reference, reference)
+
+
 def write_word_file(path, text):
     schemas = "http://schemas.openxmlformats.org"
     body = f"<w:body><w:p><w:r><w:t>{text}</w:t></w:r></w:p></w:body>"

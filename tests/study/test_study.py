@@ -7,13 +7,17 @@ import shutil
 import numpy as np
 import pytest
 
-from moe_ft import MoEAdapter, MoETrainer, MoETrainingArguments, load_model
+from moe_ft import MoEAdapter, MoETrainer, MoETrainingArguments, UserError, load_model
 from moe_ft.data.documents.passages import passages_of
 from moe_ft.data.documents.terms import REFUSAL
+from moe_ft.data.encoder import Encoder
+from moe_ft.data.sources import rows_of
 from moe_ft.report.judgement import judge
 from moe_ft.retention import writer
 from moe_ft.retention.writer import Written
+from moe_ft.settings import StudySettings
 from moe_ft.study.author import Author
+from moe_ft.study.course import Course
 from tests.conftest import cli, overlay, train_flags
 from tests.tiny import chat_rows, tiny_tokenizer, write_rows
 
@@ -161,3 +165,21 @@ def test_learning_is_judged_against_the_open_book(right, learned, studied):
     report["study"] |= {"open_book": 0.95}
     report["study"]["accuracy"] |= {"count": 20, "after": right / 20, "gained": right}
     assert judge(report)["learned"] is learned
+
+
+def test_edited_material_keeps_its_questions_held_out_wherever_it_lies(studied, tokenizer, tmp_path):
+    rows = material(studied)
+    held = [row for row in rows if row["split"] == "test"]
+    held[0]["messages"].insert(0, {"role": "system", "content": "Be brief."})
+    file = write_rows(tmp_path / "study.jsonl", [chat_rows(1)[0], *rows])
+    for folder in ("paris", "rome"):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "hours.md").write_text(f"It opens at {len(folder)}.")
+    for source in (file, tmp_path):
+        course = Course([source], Encoder(tokenizer), StudySettings())
+        assert {row["messages"][-2]["content"] for row in held} <= {i.question for i in course.items if i.is_held_out}
+        (splits,) = course.sources(holds_out=True)
+        assert not [row for _, row in rows_of(splits.train) if row.get("split") == "test"]
+    assert course.text == ["paris hours: hours\n\nIt opens at 5.", "rome hours: hours\n\nIt opens at 4."]
+    with pytest.raises(UserError, match="twice"):
+        Course([tmp_path, tmp_path / "rome/hours.md"], Encoder(tokenizer), StudySettings())

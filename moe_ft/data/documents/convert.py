@@ -25,7 +25,7 @@ def _convert(path: Path, _modified: int) -> str:
     converter = getattr(converters, _CONVERTERS[path.suffix.lower()])()
     try:
         with path.open("rb") as file:
-            result = converter.convert(file, StreamInfo(extension=path.suffix.lower()))
+            result = converter.convert(file, StreamInfo(extension=path.suffix.lower()), sup_symbol="^")
     except Exception as error:  # each of its parsers has exceptions of its own
         raise UserError(f"Cannot read {path}, which may be damaged or encrypted: {first_line(error)}") from error
     text = result.markdown.replace("\f", "\n\n").strip()

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
 
 from moe_ft.data.conversation import Json
 from moe_ft.files import atomic
@@ -33,7 +33,8 @@ class Item:
 
 
 def is_material(row: Json) -> bool:
-    return isinstance(row, Mapping) and isinstance(row.get("metadata"), Mapping) and "study" in row["metadata"]
+    about = row.get("metadata") if isinstance(row, Mapping) else None
+    return isinstance(about, Mapping) and about.get("study") in get_args(Kind)
 
 
 def items_of(rows: Iterable[Json]) -> list[Item]:
@@ -41,8 +42,8 @@ def items_of(rows: Iterable[Json]) -> list[Item]:
     items = []
     for row in filter(is_material, rows):
         about, turns = row["metadata"], row.get("messages")
-        if isinstance(turns, list) and len(turns) == 2 and all(isinstance(turn, Mapping) for turn in turns):
-            question, answer = (str(turn.get("content") or "") for turn in turns)
+        if isinstance(turns, list) and len(turns) >= 2 and all(isinstance(turn, Mapping) for turn in turns):
+            question, answer = (str(turn.get("content") or "") for turn in turns[-2:])
             passage = str(about.get("passage") or answer) if row.get("split") == "test" else ""
             items.append(Item(about["study"], str(about.get("file", "")), answer, question, passage))
     return [item for item in items if item.question.strip() and item.text.strip()]

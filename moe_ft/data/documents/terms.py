@@ -2,7 +2,7 @@
 
 import re
 
-from moe_ft.data.documents.passages import Passage
+from moe_ft.data.documents.passages import SENTENCE_END, Passage
 
 REFUSAL = "The documents do not say."
 _SPACELESS = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"  # Thai, Japanese and Chinese
@@ -19,6 +19,7 @@ _SMALL_WORDS = frozenset(
         "only per out via both such other while during primary primarily main located",
     )
 )
+_CHINESE_NUMBER = re.compile("[零一二两三四五六七八九十百千万]{2,}")
 _STEM = 5
 _DECLINES = re.compile(
     r"(?i)(\bnot|n't|\bcannot)\s+(\w+\s+){0,2}?(say|mention|specif|provide|state|know|have|give|contain|include|find|"
@@ -35,6 +36,7 @@ def terms(text: str) -> set[str]:
             found.add(NUMBERS.get(word) or re.sub(r",(?=\d{3}\b)", "", word))
         elif re.match(f"[{_SPACELESS}]", word):
             found.update(word[place : place + 2] for place in range(max(len(word) - 1, 1)))
+            found.update(f"0{numeral}" for numeral in _CHINESE_NUMBER.findall(word))  # the digit marks a number
         elif len(word) > 2 and word not in _SMALL_WORDS:
             found.add(re.sub(r"(?<=...)(ing|ed|es|e|s)$", "", word)[:_STEM])
     return found
@@ -90,6 +92,7 @@ def is_right(answer: str, question: str, reference: str, passage: str) -> bool:
     wanted = wanted & terms(passage) or wanted or terms(reference)
     exact = wanted & (numbers(reference) | names(reference))
     others = (numbers(answer) | names(answer)) - asked - terms(reference) - terms(passage.partition("\n")[0])
-    if len(others) > 2 or (declines(answer) and not declines(reference)):
+    recited = sum(bool(others & terms(sentence)) for sentence in SENTENCE_END.split(passage))
+    if len(others) > 2 or recited > 1 or (declines(answer) and not declines(reference)):
         return False
     return exact <= given if exact else len(wanted & given) >= 0.6 * len(wanted) > 0

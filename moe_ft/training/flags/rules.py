@@ -45,7 +45,9 @@ def objective_rules(objective: str, args: MoETrainingArguments) -> list[Idle]:
 
 
 def study_rule(has_documents: bool) -> Idle:
-    return Idle("study_questions", not has_documents, "unless documents are studied")
+    return Idle(
+        "study_questions", not has_documents, "unless documents are studied, and saved material is not studied again"
+    )
 
 
 def revision_rule(source: str) -> Idle:
