@@ -3,7 +3,6 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
 
 from moe_ft.data.encoder import Encoder
 from moe_ft.example import Example
@@ -14,30 +13,17 @@ _WORDS = re.compile(r"\S+\s*")
 _CLAUSE_END = re.compile(r"""([.:?!。：？"']\s*|\n\s*)$""")
 
 
-class Request(NamedTuple):
-    before: str  # wording that many requests share
-    text: str
-    after: str
-
-
 def own_inputs(examples: Iterable[Example], encoder: Encoder) -> list[str]:
-    return [request.text for request in split_requests(examples, encoder)]
-
-
-def split_requests(examples: Iterable[Example], encoder: Encoder) -> list[Request]:
-    """Each conversation's last one, if its input is new. Plain text has none."""
+    """Of each conversation's last request. Plain text has none."""
     if not encoder.tokenizer.chat_template:
         return []
     prompts = (encoder.tokens.decode(e.ids[: e.last_answer.start]) for e in examples if e.has_prompt)
     requests = [_WORDS.findall(request) for prompt in prompts if (request := encoder.chat.last_request(prompt))]
     starts, ends = _boilerplate(requests, from_end=False), _boilerplate(requests, from_end=True)
-    by_input: dict[str, Request] = {}
-    for words, start, end in zip(requests, starts, ends, strict=True):
-        before, own = "".join(words[:start]), "".join(words[start : len(words) - end]).rstrip()
-        if own:
-            after = "".join(words)[len(before) + len(own) :]
-            by_input.setdefault(own, Request(before, own[:_MOST_CHARACTERS], after))
-    return list(by_input.values())
+    inputs = (
+        "".join(words[start : len(words) - end]) for words, start, end in zip(requests, starts, ends, strict=True)
+    )
+    return [text[:_MOST_CHARACTERS] for text in dict.fromkeys(map(str.strip, inputs)) if text]
 
 
 def _boilerplate(requests: Sequence[list[str]], from_end: bool) -> list[int]:

@@ -3,16 +3,13 @@
 A new task spreads first to whatever looks like its inputs, and no broad sample comes close enough to stop that.
 """
 
-import re
 from collections.abc import Sequence
-from dataclasses import replace
 from itertools import cycle
 
 import numpy as np
 
 from moe_ft.data.chat.format import MARK
 from moe_ft.data.conversation import Conversation
-from moe_ft.data.inputs import Request
 from moe_ft.retention.sampling import (
     KINDS,
     TURN_TOKENS,
@@ -28,44 +25,20 @@ from moe_ft.retention.writer import Ask, Writer
 
 _CHARACTERS_A_TOKEN = 4
 _OPENER_CHARACTERS = 16
-_ANSWER_TOKENS = 12  # a task takes an answer over at its start
-_ASK_TOKENS = 30  # a question and its answer
-_MOST_WORDING = 200  # characters
-_WORD = re.compile(r"[^\W\d_]{3,}")
+_ASK_TOKENS = 40  # the instruction and the answer
 
 
-def near_samples(writer: Writer, broad: BroadSample, requests: Sequence[Request], tokens: int) -> list[Sample]:
+def near_samples(writer: Writer, broad: BroadSample, inputs: Sequence[str], tokens: int) -> list[Sample]:
     asks: list[Ask] = []
     budget = tokens * KINDS["near"][0] if count_of("near", tokens) else 0
-    words, rng = sorted(set(_WORD.findall(" ".join(broad.instructions).lower()))), np.random.default_rng(0)
-    for number, (request, instruction) in enumerate(zip(requests, cycle(broad.instructions))):
+    for number, (text, instruction) in enumerate(zip(inputs, cycle(broad.instructions))):
         if budget <= 0:
             break
-        if number % 3 == 2 and words and (request.before or request.after):
-            before, after = (
-                _in_other_words(part[:_MOST_WORDING], words, rng) for part in (request.before, request.after)
-            )
-            turn = user(before + request.text + after)
-        else:
-            turn = (
-                user(request.text, _about_the_above(instruction))
-                if number % 2
-                else user(f"{instruction}:", request.text)
-            )
+        budget -= _ASK_TOKENS + len(text) / _CHARACTERS_A_TOKEN
+        before, after = user(f"{instruction}:", text), user(text, _about_the_above(instruction))
         history = broad.exchanges[number % len(broad.exchanges)] if broad.exchanges and number % 5 == 4 else ()
-        asks.append(replace(answer_to("near", number // 2, *history, turn), limit=_ANSWER_TOKENS))
-        budget -= _ANSWER_TOKENS + len(turn.content) / _CHARACTERS_A_TOKEN
+        asks.append(answer_to("near", number // 2, *history, after if number % 2 else before))
     return samples_of(writer.write(asks, "Answering other requests about the new data", cache=None))
-
-
-def _in_other_words(wording: str, words: Sequence[str], rng: np.random.Generator) -> str:
-    """The task's layout and punctuation alone must not set it off."""
-
-    def another(word: re.Match[str]) -> str:
-        chosen = str(rng.choice(words))
-        return chosen.capitalize() if word[0][0].isupper() else chosen
-
-    return _WORD.sub(another, wording)
 
 
 def lookalike_samples(writer: Writer, questions: Sequence[str], tokens: int) -> list[Sample]:
@@ -75,7 +48,7 @@ def lookalike_samples(writer: Writer, questions: Sequence[str], tokens: int) -> 
     drawn = np.random.default_rng(0).choice(openers, round(tokens * KINDS["near"][0] / _ASK_TOKENS))
     asks = [Ask("near", TURN_TOKENS, Conversation((user(MARK),)), str(opener)) for opener in drawn]
     requests = writer.write(asks, "Writing other questions", cache="study")
-    answers = [replace(answer_in_place(0, request), limit=_ANSWER_TOKENS) for request in requests]
+    answers = [answer_in_place(2 * number, request) for number, request in enumerate(requests)]
     return samples_of(writer.write(answers, "Answering them", cache="study"))
 
 

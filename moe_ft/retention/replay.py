@@ -5,7 +5,7 @@ from itertools import chain
 
 from moe_ft.anatomy.layers import ModelLike
 from moe_ft.data.examples import Examples
-from moe_ft.data.inputs import split_requests
+from moe_ft.data.inputs import own_inputs
 from moe_ft.data.suite import built_in_suite
 from moe_ft.data.tool_calls import makes_a_call
 from moe_ft.engine.runner import Runner
@@ -42,7 +42,7 @@ def gather_replay(model: ModelLike, job: Job, tokens: int, given: Sequence[Examp
     if job.questions:
         kept += lookalike_samples(writer, job.questions, tokens)
     elif not is_broad:
-        kept += near_samples(writer, broad, split_requests(new[:_NEAR_EXAMPLES], job.encoder), tokens)
+        kept += near_samples(writer, broad, own_inputs(new[:_NEAR_EXAMPLES], job.encoder), tokens)
     own, earlier = (_samples(sources, tokens) for sources in (given, job.earlier_domains))
     measured = [*job.measured, *built_in_suite(job.encoder).values()]
     replay = without_overlap(kept + own, chain(*measured, *job.earlier_tests))

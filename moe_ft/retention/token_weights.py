@@ -15,8 +15,8 @@ from moe_ft.retention.sampling import kind_of
 # those would reach all text.
 COMMON_WEIGHT, _COMMON_USES = 30.0, 4
 # A task's loss acts where answers begin, and those places look alike whatever was asked.
-OPENING_WEIGHT, ANSWER_WEIGHT = 60.0, 8.0
-LEAD_WEIGHT, _LEAD_TOKENS = 20.0, 4  # the template's tokens between a request and its answer
+OPENING_WEIGHT, ANSWER_WEIGHT = 30.0, 3.0
+LEAD_WEIGHT, _LEAD_TOKENS = 8.0, 4  # the template's tokens between a request and its answer
 
 Rule = Callable[[Example, int], np.ndarray]  # given the length of the example's common start, a weight for each token
 

@@ -1,20 +1,18 @@
 """What the base writes for replay, and how often the anchor looks at each part of it."""
 
-import re
 
 import numpy as np
 import pytest
 import torch
 
 from moe_ft.data.encoder import Encoder
-from moe_ft.data.inputs import own_inputs, split_requests
+from moe_ft.data.inputs import own_inputs
 from moe_ft.engine.runner import Runner
 from moe_ft.example import Example, repeats_itself
 from moe_ft.retention import moments, writer
 from moe_ft.retention.job import Job
-from moe_ft.retention.near import near_samples
 from moe_ft.retention.replay import gather_replay
-from moe_ft.retention.sampling import KINDS, BroadSample, Sample, answer_to, broad_sample, samples_of, user
+from moe_ft.retention.sampling import KINDS, Sample, answer_to, broad_sample, samples_of, user
 from moe_ft.retention.schedule import Schedule
 from moe_ft.retention.shield import Damper
 from moe_ft.retention.teacher import Teacher
@@ -98,16 +96,6 @@ def test_inputs_are_told_from_the_instruction_that_they_share(form, tokenizer):
     assert own_inputs(encoder.load([{"prompt": form.format(t), "completion": "a"} for t in texts]), encoder) == texts
 
 
-def test_some_near_samples_have_the_tasks_layout_and_other_words(tokenizer):
-    encoder = Encoder(tokenizer)
-    rows = encoder.load([{"prompt": f"{7**n}\nShelf?", "completion": "odd"} for n in range(20, 40)])
-    broad = BroadSample([], ["Translate the following"], [])
-    samples = near_samples(writer_for(tokenizer), broad, split_requests(rows, encoder), 3000)
-    prompts = [tokenizer.decode(sample.ids[~sample.labelled]) for sample in samples]
-    alike = [prompt for prompt in prompts if re.search(r"\d\n(Translate|The|Following)\?<", prompt)]
-    assert 0 < len(alike) < len(prompts) / 2 and not any("Shelf" in prompt for prompt in prompts)
-
-
 def test_samples_that_have_drifted_come_up_more_often_and_none_is_starved():
     samples = [Sample(np.arange(10), np.arange(10) > 0, kind=kind) for kind in ["calm"] * 30 + ["moved"] * 10]
     schedule, drift = Schedule(samples), {}
@@ -157,6 +145,6 @@ def test_an_earlier_domain_is_replayed_though_its_held_out_rows_have_the_same_an
 def test_the_shield_stresses_the_places_where_the_new_data_has_its_loss():
     chat, text = Example.of(range(12), start=9), Example.of(range(12))
     for_chat, for_text, for_both = map(importance_for, ([chat], [text], [chat, text]))
-    assert for_chat(chat, 2).tolist() == [30, 30, 1, 1, 20, 20, 20, 20, 60, 34, 21, 1]
+    assert for_chat(chat, 2).tolist() == [30, 30, 1, 1, 8, 8, 8, 8, 30, 16.5, 9.75, 1]
     assert for_text(chat, 1).tolist() == for_text(text, 1).tolist() == for_chat(text, 1).tolist() == [30, *[1] * 11]
-    assert for_both(text, 1).tolist() == [30, *[8] * 11] and for_both(chat, 2).tolist() == for_chat(chat, 2).tolist()
+    assert for_both(text, 1).tolist() == [30, *[3] * 11] and for_both(chat, 2).tolist() == for_chat(chat, 2).tolist()
