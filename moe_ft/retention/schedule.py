@@ -10,6 +10,7 @@ from moe_ft.retention.sampling import kind_of
 _EVEN_SHARE = 0.5  # of the draws, so that drift is noticed wherever it starts
 _MOST_DRIFT = 20.0  # times the mean, so that one sample cannot take every draw
 _MEMORY = 0.6  # how much of a kind's drift outlasts a new reading of it
+_NOISE = 1e-5  # a smaller KL is rounding, which differs between batches and must not steer the draws
 _EXAMPLES_COMPARED = 64
 
 
@@ -25,6 +26,9 @@ class Schedule:
 
     def note(self, drift: dict[str, float], readings: dict[int, float]) -> None:
         """`drift` is keyed by kinds and by samples' places."""
+        if max(readings.values(), default=0) < _NOISE:  # nothing has moved yet, which says nothing about what will
+            return
+        readings = {place: max(kl, _NOISE) for place, kl in readings.items()}
         drift.update({str(place): kl for place, kl in readings.items()})
         for kind in {self.kinds[place] for place in readings}:
             kl = float(np.mean([kl for place, kl in readings.items() if self.kinds[place] == kind]))

@@ -99,6 +99,8 @@ def test_inputs_are_told_from_the_instruction_that_they_share(form, tokenizer):
 def test_samples_that_have_drifted_come_up_more_often_and_none_is_starved():
     samples = [Sample(np.arange(10), np.arange(10) > 0, kind=kind) for kind in ["calm"] * 30 + ["moved"] * 10]
     schedule, drift = Schedule(samples), {}
+    schedule.note(drift, {1: 3e-8, 31: 0.0})
+    assert not drift
     schedule.note(drift, {0: 0.001, 30: 1.0})
     draws = [schedule.draw(drift, 20, np.random.default_rng(step)) for step in range(1000)]
     counts = np.bincount(np.concatenate(draws))
