@@ -1,6 +1,5 @@
 """What the base writes for replay, and how often the anchor looks at each part of it."""
 
-
 import numpy as np
 import pytest
 import torch
