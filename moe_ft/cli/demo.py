@@ -10,7 +10,7 @@ from moe_ft.progress import printable, say
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 PAGES = Path(str(files("moe_ft.data") / "demo_pages"))
-# Everything is small, so that two cores without bfloat16 finish in under ten minutes.
+# Everything is small, for the sake of two cores without bfloat16.
 _FLAGS = {
     "study_questions": 60,
     "replay_tokens": 2000,
