@@ -1,6 +1,7 @@
 """The unit that data, training and evaluation pass around."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -79,6 +80,15 @@ def take_tokens(examples: Iterable[Example], tokens: int, labelled_only: bool = 
         tokens -= example.label_count if labelled_only else max(len(example) - free, 1)
         taken.append(example)
     return taken
+
+
+def places_by_turns(groups: Iterable[Hashable]) -> list[int]:
+    """Given each item's group: the place of every group's first item, then of every second one, and so on."""
+    seen, turns = Counter[Hashable](), []
+    for group in groups:
+        turns.append(seen[group])
+        seen[group] += 1
+    return sorted(range(len(turns)), key=turns.__getitem__)
 
 
 def repeats_itself(tokens: list[int]) -> bool:

@@ -56,9 +56,8 @@ def load_tokenizer(
         raise UserError(f"{source} has no tokenizer files.")
     if not tokenizer.chat_template:
         with suppress(OSError):  # where processors used to keep it
-            tokenizer.chat_template = read_json(str(cached_file(source, PROCESSOR_TEMPLATE, revision=revision)))[
-                "chat_template"
-            ]
+            file = cached_file(source, PROCESSOR_TEMPLATE, revision=revision)
+            tokenizer.chat_template = read_json(str(file))["chat_template"]
     return tokenizer
 
 

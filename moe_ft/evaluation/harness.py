@@ -23,7 +23,7 @@ from moe_ft.evaluation.preferences import preference_figures
 from moe_ft.evaluation.quiz import WORK_OF_A_QUESTION, take_quiz
 from moe_ft.evaluation.skills import measure_skills, work_of
 from moe_ft.evaluation.tasks import Tasks
-from moe_ft.example import Example
+from moe_ft.example import Example, places_by_turns
 from moe_ft.progress import DECODING_WORK
 from moe_ft.report.schema import AnswerRow, Answers, HitRates, Learning, Report, Routing, WorstExample
 from moe_ft.routing.usage import shares
@@ -121,9 +121,7 @@ class Harness:
     def _from_every_source(self, count: int) -> list[Example]:
         if not self.preferred:
             return []
-        sources = self.preferred.sources
-        place_in_source = [int((sources[:place] == source).sum()) for place, source in enumerate(sources)]
-        return list(self.preferred.select(np.argsort(place_in_source, kind="stable")[:count]))
+        return [self.preferred[place] for place in places_by_turns(self.preferred.sources)[:count]]
 
     def _samples(self, base: Runner, tuned: Runner) -> Answers:
         chosen = [(NEW_DOMAIN, example) for example in self._from_every_source(self.sample_answers)]

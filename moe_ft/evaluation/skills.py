@@ -10,6 +10,7 @@ from moe_ft.engine.runner import Runner
 from moe_ft.errors import UserError
 from moe_ft.evaluation.answers import Answer, generate_answers
 from moe_ft.evaluation.checks import Check, make_checks
+from moe_ft.example import places_by_turns
 from moe_ft.progress import DECODING_WORK
 from moe_ft.report.schema import Skill, WorseAnswer
 
@@ -60,9 +61,8 @@ def paired_score(outcomes: Sequence[tuple[bool, bool]]) -> Skill:
 
 
 def _some_of_each_skill(worse: list[WorseAnswer]) -> list[WorseAnswer]:
-    skills = [row["skill"] for row in worse]
-    place_in_skill = [skills[:place].count(skill) for place, skill in enumerate(skills)]
-    return [worse[place] for place in np.argsort(place_in_skill, kind="stable")[:_SHOWN_ANSWERS]]
+    places = places_by_turns(row["skill"] for row in worse)
+    return [worse[place] for place in places[:_SHOWN_ANSWERS]]
 
 
 def _prompt(check: Check, encoder: Encoder) -> list[int] | None:

@@ -20,6 +20,7 @@ from moe_ft.storage.repository import (
     CONFIG_NAME,
     ConfigJson,
     cached_snapshots,
+    commit_of,
     config_from,
     public_config,
     template_digest,
@@ -79,7 +80,7 @@ def describe(base: PreTrainedModel) -> OverlayConfig:
     source, samples = absolute_source(base.name_or_path or ""), samples_of(base)
     config = OverlayConfig(source, quantize=getattr(base, "expert_quantization", None))
     if folder := state_of(base).folder or _folder_of(source, base, samples):
-        config.base_revision = None if Path(source).is_dir() else folder.name
+        config.base_revision = commit_of(source, folder)
         config.base_config = public_config(folder)
         if (folder / "tokenizer_config.json").exists():  # a model that was fetched alone has no template yet
             config.base_template = template_digest(folder)

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import torch
@@ -97,11 +98,14 @@ class Checkpoint:
             forms = Counter(
                 _EXPERT_NUMBER.sub(".experts.{}.", key) for key, _ in group.keys if _EXPERT_NUMBER.search(key)
             )
-            counts = max(forms.values(), default=0), len(expected[name]) if forms else 0
-            for key in (form.format(expert) for form in forms for expert in range(max(counts))):
-                scales = [f"{key}_scale_inv"] if f"{group.keys[0][0]}_scale_inv" in self.files else []
-                if lost := [wanted for wanted in (key, *scales) if wanted not in self.files]:
-                    raise UserError(f"{self.source} lacks the tensor {lost[0]}.")
+            if not forms:
+                continue
+            count = max(*forms.values(), len(expected[name]))
+            has_scales = f"{group.keys[0][0]}_scale_inv" in self.files
+            suffixes = ("", "_scale_inv") if has_scales else ("",)
+            for form, expert, suffix in product(forms, range(count), suffixes):
+                if (key := form.format(expert) + suffix) not in self.files:
+                    raise UserError(f"{self.source} lacks the tensor {key}.")
 
     def is_only_transposed(self, name: str) -> bool:
         """Whether a stack of experts lies on disk as one tensor, with its matrices the other way round."""

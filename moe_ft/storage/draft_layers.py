@@ -26,8 +26,9 @@ def unloaded_tensors(
     """All that transformers does not load. `shapes` are those of the tensors that have been written, by key."""
     blocks = {key.partition(".experts.")[0] for key in source.extra_keys if ".experts." in key}
     blocks = blocks if has_experts(source.model) else set()
+    in_blocks = tuple(f"{block}." for block in blocks)
     for key in source.extra_keys:
-        if not key.startswith(tuple(f"{block}." for block in blocks)):
+        if not key.startswith(in_blocks):
             yield key, _for_vocabulary(key, source.read_key(key), vocabulary_of(source.model), vocabulary_of(target))
     for block in sorted(blocks):
         yield from _Block(source, target, block, shapes).tensors()

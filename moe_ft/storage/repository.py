@@ -89,10 +89,9 @@ def read_config(source: PathLike, revision: str | None = None, trust_remote_code
     is_known = (json_or_none(folder / CONFIG_NAME) or {}).get("model_type") in CONFIG_MAPPING
     options = {"revision": commit_of(source, folder), "trust_remote_code": trust_remote_code and not is_known}
     try:
-        config = AutoConfig.from_pretrained(source, **options)
+        return AutoConfig.from_pretrained(source, **options)
     except _FIND_FAILURES as error:
         raise UserError(f"Cannot load the model {source}: {first_line(error)}{trust_advice(error)}") from error
-    return config
 
 
 def config_from(content: ConfigJson, kind: type[PreTrainedConfig] | None = None) -> PreTrainedConfig:

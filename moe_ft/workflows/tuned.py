@@ -36,8 +36,8 @@ class Tuned:
 
     def __init__(self, load: LoadSettings, base: str | None = None, needs_base: bool = True) -> None:
         self.load, self.is_run = load, is_overlay(load.model)
-        self.is_peft = not self.is_run and peft_base(load.model) is not None
-        self._base = base if self.is_run else base or peft_base(load.model)
+        adapter_base = None if self.is_run else peft_base(load.model)
+        self.is_peft, self._base = adapter_base is not None, base or adapter_base
         if self.is_run:
             self.checkpoint = base_checkpoint(load.model, base, load.trust_remote_code)
         elif self._base or not (needs_base or self.is_peft or RunFolder(load.model).holds_a_run()):
