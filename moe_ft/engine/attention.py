@@ -43,11 +43,14 @@ def _attend(
             return _attend_newest(kind, stock, module, [query.transpose(0, 2), keys, values], visible, options), None
     by_node = [states[0].transpose(0, 1) for states in (query, key, value)]
     outputs, start = [], 0
-    for group in batch.groups:
-        nodes = slice(start, start + group.numel()) if batch.origins is None else group.flatten()
-        rows = [_pick(states, nodes).unflatten(0, group.shape).transpose(1, 2) for states in by_node]
+    for nodes, skipped in batch.groups:
+        in_order = slice(start, start + nodes.numel()) if batch.origins is None else None
+        rows = [
+            _rows_of(states, own, in_order)
+            for states, own in zip(by_node, (nodes[:, skipped:], nodes, nodes), strict=True)
+        ]
         outputs.append(_attend_rows(kind, stock, module, rows, options).flatten(0, 1))
-        start += group.numel()
+        start += nodes.numel()
     output = torch.cat(outputs) if len(outputs) > 1 else outputs[0]
     return (output if batch.origins is None else output.index_select(0, batch.origins))[None], None
 
@@ -60,11 +63,11 @@ def _attend_rows(
     options: dict[str, Any],
 ) -> Tensor:
     query, key, value = rows
-    length, window = query.shape[2], options.get("sliding_window")
-    causal = kind == "sdpa" and (window is None or length <= window)
-    if causal and not options.get("dropout") and query.is_cpu and query.dtype == torch.bfloat16:
-        return blocked_attention(query, key, value, options.get("scaling") or query.shape[-1] ** -0.5)
-    return stock(module, *rows, None if causal else _mask(length, window, query), **options)[0]
+    length, window = key.shape[2], options.get("sliding_window")
+    needs_mask = kind != "sdpa" or query.shape[2] < length or length > (window or length)
+    if kind == "sdpa" and not options.get("dropout") and query.is_cpu and (needs_mask or query.dtype == torch.bfloat16):
+        return blocked_attention(query, key, value, options.get("scaling") or query.shape[-1] ** -0.5, window)
+    return stock(module, *rows, _mask(query, length, window) if needs_mask else None, **options)[0]
 
 
 def _attend_newest(
@@ -85,13 +88,15 @@ def _attend_newest(
     return output.flatten(1, 2)[None]
 
 
-def _pick(states: Tensor, nodes: slice | Tensor) -> Tensor:
-    return states[nodes] if isinstance(nodes, slice) else states.index_select(0, nodes)
+def _rows_of(states: Tensor, nodes: Tensor, in_order: slice | None) -> Tensor:
+    picked = states[in_order] if in_order else states.index_select(0, nodes.flatten())
+    return picked.unflatten(0, nodes.shape).transpose(1, 2)
 
 
-def _mask(length: int, window: int | None, like: Tensor) -> Tensor:
-    visible = torch.ones(length, length, dtype=torch.bool, device=like.device).tril().triu(1 - (window or length))
-    return _additive(visible[None, None], like)
+def _mask(query: Tensor, length: int, window: int | None) -> Tensor:
+    positions = torch.arange(length, device=query.device)
+    ages = positions[-query.shape[2] :, None] - positions
+    return _additive(((ages >= 0) & (ages < (window or length)))[None, None], query)
 
 
 def _additive(visible: Tensor, like: Tensor) -> Tensor:

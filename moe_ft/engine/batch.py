@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,7 +13,15 @@ from moe_ft.example import Example, shared_length
 
 BATCH_KWARG = "moe_ft_batch"
 _LENGTH_SPREAD = 0.7  # attention pads examples to the longest of their group, so groups keep similar lengths
-_MAX_SHARING = 4  # attention sees shared tokens once for each example, which bounds useful sharing
+_MAX_SHARING = 4  # attention gathers shared keys once for each example, which bounds useful sharing
+_SHORT_PREFIX, _FREE_PADDING = 16, 16  # tokens that are cheaper to compute again than to make another group for
+
+
+class Group(NamedTuple):
+    """Examples that attention takes together."""
+
+    nodes: Tensor  # (examples, length), padded with each one's last node
+    skipped: int  # leading tokens that earlier examples compute, which are keys here but not queries
 
 
 @dataclass
@@ -27,8 +36,8 @@ class Batch:
     targets: Tensor  # (labels,)
     label_counts: list[int]
     nodes: list[np.ndarray]  # for each example, the node of each of its tokens
-    groups: list[Tensor] = field(default_factory=list)  # packed only: nodes of similar examples, (examples, length)
-    origins: Tensor | None = None  # packed only: each node's place in the flattened groups; None if already in order
+    groups: list[Group] = field(default_factory=list)  # packed only
+    origins: Tensor | None = None  # packed only: each node's place among the groups' queries; None if already in order
     examples: list[Example] = field(default_factory=list)  # of the members
     share: float = 1.0  # this pass's weight in its optimiser step's mean over tokens; the trainer sets it
     needed: Tensor | None = None  # (nodes, 1) False where the last layer's output is not read
@@ -102,10 +111,10 @@ def make_batch(
         batch.inputs |= {"input_ids": put(ids).view(-1, longest), "attention_mask": batch.uses.view(-1, longest)}
         return batch
     groups = _attention_groups(nodes)
-    flat = np.concatenate([group.ravel() for group in groups])
-    batch.groups = [put(group) for group in groups]
-    if not np.array_equal(flat, np.arange(total)):
-        batch.origins = put(np.unique(flat, return_index=True)[1])
+    queries = np.concatenate([own[:, skipped:].ravel() for own, skipped in groups])
+    batch.groups = [Group(put(own), skipped) for own, skipped in groups]
+    if len(every) > total or not np.array_equal(queries, np.arange(total)):
+        batch.origins = put(np.unique(queries, return_index=True)[1])
     batch.inputs |= _packed_inputs(put(ids), batch.positions)
     return batch
 
@@ -122,7 +131,7 @@ def one_token_each(tokens: list[int], positions: Tensor) -> Batch:
         targets=ids[:0],
         label_counts=[0] * len(tokens),
         nodes=list(np.arange(len(tokens))[:, None]),
-        groups=[nodes[:, None]],
+        groups=[Group(nodes[:, None], 0)],
     )
 
 
@@ -132,10 +141,21 @@ def _packed_inputs(ids: Tensor, positions: Tensor) -> dict[str, object]:
     return {"input_ids": ids[None], "position_ids": positions[None], "attention_mask": placeholder}
 
 
-def _attention_groups(nodes: list[np.ndarray]) -> list[np.ndarray]:
-    groups: list[list[np.ndarray]] = []
-    for own in sorted(nodes, key=len, reverse=True):
-        if not groups or len(own) < _LENGTH_SPREAD * len(groups[-1][0]):
-            groups.append([])
-        groups[-1].append(own)
-    return [np.stack([np.pad(own, (0, len(group[0]) - len(own)), "edge") for own in group]) for group in groups]
+def _attention_groups(nodes: list[np.ndarray]) -> list[tuple[np.ndarray, int]]:
+    """The fields of each Group. Its examples are about equally long, and share about equally many tokens."""
+    by_sharing: dict[int, list[tuple[np.ndarray, int]]] = {}
+    for place, own in enumerate(nodes):
+        shared = shared_length(own, nodes[place - 1]) if place else 0
+        if shared < len(own):  # otherwise it has no token of its own
+            by_sharing.setdefault((shared // _SHORT_PREFIX).bit_length(), []).append((own, shared))
+    groups = []
+    for members in by_sharing.values():
+        skipped = min(shared for _, shared in members)
+        left = sorted((own for own, _ in members), key=len, reverse=True)
+        while left:
+            longest = len(left[0])
+            most_padding = max((1 - _LENGTH_SPREAD) * (longest - skipped), _FREE_PADDING)
+            count = sum(longest - len(own) <= most_padding for own in left)
+            groups.append((np.stack([np.pad(own, (0, longest - len(own)), "edge") for own in left[:count]]), skipped))
+            left = left[count:]
+    return groups

@@ -75,8 +75,15 @@ def _activate(activation: Activation, pre: Tensor, weight: Tensor) -> Tensor:
 
 def _activate_backward(activation: Activation, pre: Tensor, weight: Tensor, grad: Tensor) -> tuple[Tensor, ...]:
     """Recompute the weighted activation, and give the gradients of `pre` and `weight`."""
-    inner, pull_back = torch.func.vjp(activation, pre)[:2]
-    return inner * weight, pull_back(grad * weight)[0], (grad * inner).sum(-1, dtype=torch.float32)
+    if torch.compiler.is_compiling():
+        inner, pull_back = torch.func.vjp(activation, pre)[:2]
+        (grad_pre,) = pull_back(grad * weight)
+    else:  # the same, without the half millisecond that vjp takes to set itself up
+        with torch.enable_grad():
+            pre = pre.detach().requires_grad_()
+            inner = activation(pre)
+        (grad_pre,) = torch.autograd.grad(inner, pre, grad * weight)
+    return inner * weight, grad_pre, (grad * inner).sum(-1, dtype=torch.float32)
 
 
 def _slot_weights(weights: Tensor, dtype: torch.dtype) -> Tensor:

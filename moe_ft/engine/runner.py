@@ -114,7 +114,7 @@ class Runner:
             nonlocal final_states, head
             if head is None:
                 final_states, head = args[0], self._head_of(module)
-            return (args[0][:1, :1],)  # the model's own logits are not needed, so it gets a single token
+            return (args[0].flatten(0, 1)[:0][None],)  # the model's own logits are not needed, so it gets no tokens
 
         if labelled_only and batch.groups:
             nothing = torch.zeros_like(batch.uses, dtype=torch.bool)

@@ -1,5 +1,6 @@
 import copy
 
+import numpy as np
 import pytest
 import torch
 from torch.testing import assert_close
@@ -89,3 +90,25 @@ def test_hooks_added_later_see_the_routing_of_unread_tokens_also_in_a_copy():
     experts.register_forward_hook(lambda _, args, __: computed.append(args[2].any(1).sum()))
     runner.forward(runner.batch([Example.of(range(1, 11), start=8)]), labelled_only=True)
     assert (seen, computed) == ([10], [2])
+
+
+@pytest.mark.parametrize("family", ["granitemoe", "gpt_oss"])
+@pytest.mark.parametrize("seed", range(3))
+def test_long_shared_prefixes_give_the_same_gradient_with_fewer_queries(family, seed):
+    rng = np.random.default_rng(seed)
+    stems = rng.integers(1, 50, (2, 70))
+    rows = [[*stems[n % 2, : rng.integers(17, 70)], *rng.integers(1, 50, rng.integers(0, 30))] for n in range(14)]
+    examples = [Example.of(row, start=10) for row in rows]
+    adapter = MoEAdapter(tiny_model(family)).add_lora(rank=2)
+    perturb(adapter, 0.1)
+    runner, expected = Runner(adapter), gradients(adapter, [plain_loss(adapter.model, examples)])
+    assert max(group.skipped for group in runner.batches(examples)[0].groups) >= 17
+    for got, wanted in zip(gradients(adapter, batched_losses(runner, examples)), expected, strict=True):
+        assert_close(got, wanted, atol=1e-3, rtol=2e-3)
+
+
+def test_the_models_own_head_reads_no_token():
+    runner, seen = Runner(tiny_model()), []
+    runner.model.get_output_embeddings().register_forward_hook(lambda _, __, output: seen.append(output.numel()))
+    runner.forward(runner.batch(random_examples()))
+    assert seen == [0]
