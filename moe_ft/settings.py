@@ -130,7 +130,7 @@ class SourceSettings:
 
 @dataclass
 class RunSettings(EvalSettings, SourceSettings, LoadSettings):
-    method: str = option("auto", f"auto, or some of {', '.join(METHODS)} joined by +.")
+    method: str = option("auto", f"auto (lora, and any --new_experts), or some of {', '.join(METHODS)} joined by +.")
     router: str = option("frozen", "Whether the existing routers train.", "frozen", "train")
     layers: str | None = option(None, "Limit the method to some layers, such as 0-3,20-23 or last:8.")
     lora_rank: int = option(8, "Rank of LoRA updates.")

@@ -13,7 +13,6 @@ from safetensors.torch import load_file
 
 from moe_ft.cli.main import main
 from moe_ft.cli.parsing import SWITCH
-from moe_ft.training.configure import candidate_method
 from tests.skilled import save_skilled
 from tests.tiny import chat_rows, save_tiny, tiny_tokenizer, write_rows
 
@@ -79,13 +78,12 @@ def quick_flags(flags):
     parser.add_argument("--method", default="auto")
     parser.add_argument("--replay", default="self")
     parser.add_argument("--report", default=True, **SWITCH)
-    parser.add_argument("--keep_expert_count", default=False, **SWITCH)
     run = parser.parse_known_args(flags)[0]
     retains = run.replay != "none"
     applies = {
         _QUICK_ALWAYS: True,
         _QUICK_REPLAY: retains,
-        _QUICK_WARM_UP: "plugin" in candidate_method(run, retains),
+        _QUICK_WARM_UP: "plugin" in run.method,
         _QUICK_REPORT: run.report,
     }
     return [part for part in applies if applies[part]]

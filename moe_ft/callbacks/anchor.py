@@ -9,6 +9,9 @@ from moe_ft import ranks
 from moe_ft.callbacks.base import MoECallback
 from moe_ft.callbacks.own_replay import base_runner, own_replay
 from moe_ft.data.sources import Source
+from moe_ft.engine.batch import Batch
+from moe_ft.engine.hardware import put_on
+from moe_ft.engine.head import Head
 from moe_ft.engine.runner import Runner
 from moe_ft.retention.job import MIN_PASS_TOKENS, Job
 from moe_ft.retention.schedule import Schedule
@@ -26,6 +29,24 @@ def teacher_for(callback: MoECallback, source: Teacher | Source, title: str) -> 
     return Teacher.record(base_runner(callback), callback.load(source), title)
 
 
+class Draw:
+    """The replay of one step. `examples` are this rank's."""
+
+    def __init__(self, teacher: Teacher, chosen: list[int], weight: float, device: torch.device) -> None:
+        self.teacher, self.chosen, self.mine = teacher, chosen, ranks.my_share(chosen)
+        self.examples = [teacher.examples[place] for place in self.mine]
+        self.label_counts = [teacher.examples[place].label_count for place in chosen]
+        self.token_weight = weight * ranks.world_size() / sum(self.label_counts)  # ranks' gradients are averaged
+        self.sums = torch.zeros(len(chosen), device=device)  # of each sample's KL
+
+    def loss(self, batch: Batch, hidden: Tensor, head: Head) -> Tensor:
+        """On a batch of its examples."""
+        divergence, terms = self.teacher.divergence(self.mine, batch, hidden, head, stress_starts=True)
+        places = np.array([self.chosen.index(self.mine[member]) for member in batch.members], int)
+        self.sums.index_add_(0, put_on(terms.device, places.repeat(batch.label_counts)), terms)
+        return divergence * self.token_weight
+
+
 class AnchorCallback(MoECallback):
     """Adds `weight` times KL(base || model) on about `tokens_per_step` replay tokens to each step's gradient.
 
@@ -35,6 +56,7 @@ class AnchorCallback(MoECallback):
     kept = ("weight", "drift")
     tallies = ("totals",)
     retains = True
+    joins_training_pass = False  # set by a trainer that calls `take_draw`, and so spares the anchor a pass of its own
 
     def __init__(
         self,
@@ -61,16 +83,16 @@ class AnchorCallback(MoECallback):
         self.period = max(round(MIN_PASS_TOKENS / self.tokens_per_step), 1)
         self.schedule = Schedule(self.teacher.examples)
         self.drift: dict[str, float] = {}
-        self.unread: tuple[list[int], Tensor] | None = None
+        self.waiting: Draw | None = None
+        self.unread: Draw | None = None
         self.totals = torch.zeros(2, device=self.device)
 
     def _note_drift(self) -> None:
         """A step after it was measured, so that reading it does not stall the device."""
         if self.unread:
-            (chosen, sums), self.unread = self.unread, None
-            counts = [self.teacher.examples[place].label_count for place in chosen]
-            readings = ranks.summed(sums).cpu() / torch.tensor(counts)
-            self.schedule.note(self.drift, dict(zip(chosen, readings.tolist(), strict=True)))
+            draw, self.unread = self.unread, None
+            readings = ranks.summed(draw.sums).cpu() / torch.tensor(draw.label_counts)
+            self.schedule.note(self.drift, dict(zip(draw.chosen, readings.tolist(), strict=True)))
 
     def store_state(self) -> None:
         self._note_drift()
@@ -84,18 +106,23 @@ class AnchorCallback(MoECallback):
         # A weight that a budget has raised only helps as far as the sample is large enough to point the right way.
         more = np.clip((self.weight / self._first_weight) ** 0.5, 1, _MOST_MORE_TOKENS) if self._first_weight else 1
         chosen = self.schedule.draw(self.drift, more * self.tokens_per_step * self.period, rng)
-        labels = sum(self.teacher.examples[place].label_count for place in chosen)
-        mine, sums = ranks.my_share(chosen), torch.zeros(len(chosen), device=self.device)
-        with self.student.evaluating():
-            for batch in self.student.batches([self.teacher.examples[place] for place in mine]):
-                divergence, terms = self.teacher.divergence(self.student, mine, batch, stress_starts=True)
-                # Gradients are averaged over ranks, and skipped steps are made up for.
-                self.scaled(divergence * (self.weight * self.period * ranks.world_size() / labels)).backward()
-                for member, own in zip(batch.members, terms.split(batch.label_counts), strict=True):
-                    sums[chosen.index(mine[member])] = own.sum()
-                self.totals[1] += sum(batch.label_counts)
-        self.totals[0] += sums.sum()
-        self.unread = chosen, sums
+        self.unread = draw = Draw(self.teacher, chosen, self.weight * self.period, self.device)  # for skipped steps too
+        if self.joins_training_pass:
+            self.waiting = draw
+            return
+        with self.student.evaluating(), self.student.packing():
+            for batch in self.student.batches(draw.examples):
+                self.scaled(draw.loss(batch, *self.student.forward(batch, labelled_only=True))).backward()
+
+    def take_draw(self) -> Draw | None:
+        """This step's, once."""
+        draw, self.waiting = self.waiting, None
+        return draw
+
+    def on_optimizer_step(self, *_: object, **__: object) -> None:
+        if self.unread and self.state.global_step % self.period == 0:
+            self.totals[0] += self.unread.sums.sum()
+            self.totals[1] += sum(example.label_count for example in self.unread.examples)
 
     def figures(self) -> dict[str, float]:
         divergence, tokens = ranks.summed(self.totals).tolist()

@@ -12,6 +12,7 @@ class RoutingMonitorCallback(RoutedCallback):
     """Logs imbalance, entropy and idle experts since the last log. `total` holds the run's picks (layers, experts)."""
 
     tallies = ("window", "total")
+    only_watches = True
 
     def __init__(self, per_layer: bool = False) -> None:
         self.per_layer = per_layer

@@ -15,6 +15,7 @@ class RoutedCallback(MoECallback):
     """Subclasses override `routed`. Evaluation and generation are left alone."""
 
     layer_spec: LayerSpec = None
+    only_watches = False  # True if it changes nothing, so that replay may share a pass with the training data
     per_token = False  # True if copies of a token may be treated differently, which rules out shared prefixes
 
     def routed(self, place: int, layer: MoELayer, picks: Tensor, weights: Tensor) -> Tensor | None:

@@ -1,19 +1,22 @@
 """Lays examples out for one forward pass: packed into one row with shared prefixes computed once, or padded."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from moe_ft.engine.hardware import put_on
 from moe_ft.engine.key_values import KeyValues
 from moe_ft.example import Example, shared_length
 
 BATCH_KWARG = "moe_ft_batch"
 _LENGTH_SPREAD = 0.7  # attention pads examples to the longest of their group, so groups keep similar lengths
 _MAX_SHARING = 4  # attention gathers shared keys once for each example, which bounds useful sharing
+_LONG_SHARE = 0.75
 _SHORT_PREFIX, _FREE_PADDING = 16, 16  # tokens that are cheaper to compute again than to make another group for
 
 
@@ -48,13 +51,32 @@ class Batch:
         """Tokens of its examples, shared or not; 0 for a filler that only keeps ranks in step."""
         return sum(map(len, self.nodes))
 
+    def part(self, wanted: range) -> tuple["Batch", Tensor]:
+        """This batch as if its members were only the `wanted`, counted from their start, and their labels' places."""
+        is_wanted = np.array([member in wanted for member in self.members], bool)
+        places, device = np.flatnonzero(is_wanted), self.uses.device
+        labels = put_on(device, np.flatnonzero(np.repeat(is_wanted, self.label_counts)))
+        nodes = [self.nodes[place] for place in places]
+        return replace(
+            self,
+            members=[self.members[place] - wanted.start for place in places],
+            uses=put_on(device, np.bincount(np.concatenate([np.zeros(0, int), *nodes]), minlength=len(self.uses))),
+            predictors=self.predictors[labels],
+            targets=self.targets[labels],
+            label_counts=[self.label_counts[place] for place in places],
+            nodes=nodes,
+            examples=[self.examples[place] for place in places],
+        ), labels
+
 
 def split_by_budget(
     examples: Sequence[Example], budget: int, packed: bool, share_prefixes: bool, max_examples: int | None = None
 ) -> list[list[int]]:
     """Group examples so that each pass computes at most `budget` tokens, or one example."""
     if packed:
-        order = sorted(range(len(examples)), key=lambda i: examples[i].ids.astype(">u4").tobytes())
+        # Examples that begin alike come together. Those that nearly fill a pass come last, so as not to part the rest.
+        keys = [(len(example) > _LONG_SHARE * budget, example.ids.astype(">u4").tobytes()) for example in examples]
+        order = sorted(range(len(examples)), key=keys.__getitem__)
     else:
         order = sorted(range(len(examples)), key=lambda i: -len(examples[i]))
     groups: list[list[int]] = []
@@ -92,10 +114,7 @@ def make_batch(
     positions[every] = np.concatenate([np.arange(len(example)) for example in chosen])
     predictors = np.concatenate([own[:-1][e.labelled[1:]] for own, e in zip(nodes, chosen, strict=True)])
 
-    def put(array: np.ndarray) -> Tensor:
-        tensor = torch.from_numpy(array)
-        return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
-
+    put = partial(put_on, device)
     batch = Batch(
         members=members,
         inputs={"use_cache": False},

@@ -5,8 +5,10 @@ import os
 import platform
 import sys
 
+import numpy as np
 import psutil
 import torch
+from torch import Tensor
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
@@ -24,6 +26,12 @@ def default_dtype(device: torch.device) -> torch.dtype:
         if any(features.get(name) for name in ("avx512_bf16", "amx_bf16")):
             return torch.bfloat16
     return torch.float32
+
+
+def put_on(device: torch.device, values: np.ndarray | Tensor) -> Tensor:
+    """Copy from the host without waiting for the device's queue."""
+    tensor = torch.as_tensor(values)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
 def total_memory(device: torch.device) -> int:

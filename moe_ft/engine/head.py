@@ -76,6 +76,9 @@ class _ChunkedLoss(torch.autograd.Function):
         if bias is not None:
             bias = bias.detach().requires_grad_(will_train and bias.requires_grad)
         head = Head(weight, bias, head.scale, head.cap)
+        for tensor in (weight, bias):
+            if tensor is not None and tensor.requires_grad and not len(hidden):
+                tensor.grad = torch.zeros_like(tensor)  # every rank must bring a gradient to the all-reduce
         total, grad_hidden = torch.zeros((), device=hidden.device), torch.zeros_like(hidden)
         for rows in head.chunks(len(hidden)):
             with torch.set_grad_enabled(will_train):

@@ -70,6 +70,9 @@ class Runner:
         """Evaluation mode, in which routing callbacks neither count nor steer."""
         was_training = self.model.training
         self.model.eval()
+        if self.model.is_activation_checkpointing:
+            for _, decoder in decoder_layers(self.model):
+                decoder.training = torch.is_grad_enabled()  # a layer checkpoints only in training mode
         try:
             with self.state():
                 yield
@@ -78,7 +81,7 @@ class Runner:
 
     @contextmanager
     def inference(self) -> Iterator[None]:
-        with self.evaluating(), torch.no_grad():
+        with torch.no_grad(), self.evaluating():
             yield
 
     def batches(self, examples: Sequence[Example], at_least: int = 0) -> list[Batch]:

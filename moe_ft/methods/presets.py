@@ -93,10 +93,6 @@ def add_experts(overlay: Overlay, count: int, layers: LayerSpec) -> None:
     overlay.config.new_experts, overlay.config.plugin_layers = count, indices
 
 
-def remove_experts(overlay: Overlay) -> None:
-    overlay.config.new_experts, overlay.config.plugin_layers, overlay.config.warmed_up = 0, [], False
-
-
 def add_copies(overlay: Overlay, names: Iterable[str]) -> None:
     overlay.config.copies = list(dict.fromkeys([*overlay.config.copies, *names]))
 

@@ -135,11 +135,6 @@ class WarmUp:
         figures = {"new_tokens_won": wins, "dormant_layers": len(layers) - len(self.active)}
         return figures | ({"replay_tokens_won": misfires} if self.replay else {})
 
-    def separability(self, layers: int = 4) -> WinRates:
-        """The shares of held-out new tokens and replay tokens that rows win, in a few layers spread over the model."""
-        first, stride = len(self.active) // (2 * layers), max(len(self.active) // layers, 1)
-        return _mean([self._fit_layer(layer) or _DORMANT for layer in self.active[first::stride]])
-
     def _fit_layer(self, layer: MoELayer, strictness: float = 1.0) -> WinRates | None:
         """None for a layer that stays dormant."""
 

@@ -254,7 +254,6 @@ class Training(TypedDict, total=False):
     replay_samples: int
     data_notes: dict[str, int]
     sources: dict[str, SourceFigures]
-    choice: str | None  # why `auto` chose the method
     warm_up: WarmUpFigures | None
     budget: Budget | None
     seconds: float

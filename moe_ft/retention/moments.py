@@ -20,9 +20,12 @@ def _probes(width: int, device: torch.device) -> Tensor:
 class SecondMoments:
     """X^T X of all rows so far. For wide rows it is kept times fixed random probes, which is a Nyström sketch."""
 
-    def __init__(self, width: int, device: torch.device) -> None:
-        self.is_exact = width <= SKETCH_WIDTH
-        self.sums = torch.zeros(width, min(width, SKETCH_WIDTH), device=device)
+    def __init__(self, sums: Tensor) -> None:
+        self.sums, self.is_exact = sums, len(sums) <= SKETCH_WIDTH
+
+    @classmethod
+    def empty(cls, width: int, device: torch.device) -> "SecondMoments":
+        return cls(torch.zeros(width, min(width, SKETCH_WIDTH), device=device))
 
     def add(self, rows: Tensor) -> None:
         rows = rows.detach().float()

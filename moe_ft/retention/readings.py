@@ -1,22 +1,28 @@
 """What one pass of the reference model over the replay leaves for the rest of the run."""
 
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
+from torch import Tensor
 
+from moe_ft import ranks
+from moe_ft.anatomy.layers import dtype_of
 from moe_ft.engine.runner import Runner
 from moe_ft.errors import UserError
 from moe_ft.example import Example
 from moe_ft.overlay.model import OverlayModel
 from moe_ft.retention.lora_pairs import LoraPair
+from moe_ft.retention.reading_cache import load_reading, reading_path, save_reading
 from moe_ft.retention.sampling import kind_of
-from moe_ft.retention.shield import Damper, fit_dampers
+from moe_ft.retention.shield import Damper, InputMoments
 from moe_ft.retention.teacher import Teacher
+from moe_ft.retention.token_weights import Rule, TokenWeights, importance_for
 from moe_ft.routing.capture import RouterInputs, capture_router_inputs
 
 _HELD_OUT_SHARE = 0.08
-_MAX_HELD_OUT = 64
+_MAX_HELD_OUT = 48  # of a group
 _FEWEST_FOR_A_BUDGET = 4  # one or two samples may not move at all, or jump when a pick changes
 
 
@@ -35,32 +41,71 @@ def read_replay(
     grown: OverlayModel | None = None,
     has_budget: bool = False,
     new: Sequence[Example] = (),
+    identity: str | None = None,
 ) -> ReplayReadings:
-    """`grown` is the teacher's model, if its routers' inputs are wanted for plug-in experts. `new` is a
-    sample of the new data."""
+    """`grown` is the teacher's model, if its routers' inputs are wanted for plug-in experts. `new` is a sample of the
+    new data. Given the `identity` of the teacher's weights, its reading of its own samples is cached."""
     if len(replay) < 2:
         raise UserError("Fewer than two replay samples are left. Raise --replay_tokens, or pass --replay FILE or none.")
-    shuffled = [replay[place] for place in np.random.default_rng(0).permutation(len(replay))]
-    fewest = min(_FEWEST_FOR_A_BUDGET, len(replay) // 2) if has_budget else 1
-    held = min(max(round(len(replay) * _HELD_OUT_SHARE), fewest), _MAX_HELD_OUT)
-    held_out, trained = Teacher.record(teacher, shuffled[:held]), shuffled[held:]
-    # Near replay holds the new data's own inputs, which new router rows must stay free to read.
-    trained.sort(key=lambda example: kind_of(example) == "near")
-    broad = max(sum(kind_of(example) != "near" for example in trained), 1)
-    trained, near = trained[:broad], trained[broad:]
-    tokens = sum(int((batch.uses > 0).sum()) for batch in teacher.batches(trained))
+    held_out, (own, given, near) = _hold_out(replay, _FEWEST_FOR_A_BUDGET if has_budget else 1)
+    reader = _Reader(teacher, shielded, importance_for(new))
     router_inputs: dict[int, RouterInputs] = {}
-    if grown and not grown.reference.anchors_to_base:
+    if grown:
+        # Near replay holds the new data's own inputs, which new router rows must stay free to read.
+        broad, near = (own + given, near) if own or given else (near, [])
+        tokens = sum(int((batch.uses > 0).sum()) for batch in teacher.batches(broad))
         with capture_router_inputs(grown, tokens) as router_inputs:
-            Runner(grown).run(trained, "Reading routers")
-    with fit_dampers(shielded, trained + near, new) as dampers:
-        if grown and grown.reference.anchors_to_base:
-            # The capture has its own way of giving the base's function, so one pass serves both.
-            with capture_router_inputs(grown, tokens) as router_inputs:
-                anchor = Teacher.record(Runner(grown), trained, "Reading replay")
+            if grown.reference.anchors_to_base:  # the capture gives the base's function, so one pass serves both
+                reader.read(broad, "Reading replay", Runner(grown))
+            else:
+                Runner(grown).run(broad, "Reading routers")
+        given = [] if grown.reference.anchors_to_base else broad
+    elif identity and own and ranks.world_size() == 1:
+        reader.read_first_or_recall(own, identity)
+    else:
+        given = own + given
+    reader.read(given + near, "Reading replay")
+    judge = Teacher.record(teacher, held_out)
+    anchor = Teacher(reader.examples, reader.states, judge.head)
+    return ReplayReadings(anchor, judge, router_inputs, reader.inputs.pop_dampers())
+
+
+def _hold_out(replay: Sequence[Example], fewest: int) -> tuple[list[Example], list[list[Example]]]:
+    """The held-out samples, and what is left of the base's own, the given and the near ones.
+
+    The groups are split apart from each other, so that the new data does not change which own samples are read.
+    """
+    groups: dict[str, list[Example]] = {"own": [], "given": [], "near": []}
+    for example in sorted(replay, key=lambda example: zlib.crc32(example.ids.tobytes())):
+        groups.get(kind_of(example), groups["own"]).append(example)
+    counts = [min(round(len(group) * _HELD_OUT_SHARE), _MAX_HELD_OUT) for group in groups.values()]
+    largest = int(np.argmax([len(group) for group in groups.values()]))
+    counts[largest] += max(min(fewest, len(replay) // 2) - sum(counts), 0)
+    splits = list(zip(groups.values(), counts, strict=True))
+    return [one for group, count in splits for one in group[:count]], [group[count:] for group, count in splits]
+
+
+class _Reader:
+    """Adds up the teacher's states, and the moments of LoRA's inputs, over several sweeps."""
+
+    def __init__(self, teacher: Runner, shielded: Sequence[LoraPair], rule: Rule) -> None:
+        self.teacher, self.shielded, self.rule = teacher, shielded, rule
+        self.examples: list[Example] = []
+        self.states: list[Tensor] = []
+        self.inputs = InputMoments()
+
+    def read(self, examples: Sequence[Example], title: str, runner: Runner | None = None) -> None:
+        if examples:
+            with self.inputs.adding(self.shielded, TokenWeights(examples, self.rule)):
+                self.states += Teacher.record(runner or self.teacher, examples, title).states
+            self.examples += examples
+
+    def read_first_or_recall(self, examples: Sequence[Example], identity: str) -> None:
+        weights = [self.rule(example, 1).tolist() for example in examples]
+        machine = dtype_of(self.teacher.model), self.teacher.device.type
+        path = reading_path(examples, identity, machine, [pair.name for pair in self.shielded], weights)
+        if saved := load_reading(path, examples, self.teacher.device):
+            self.examples, (self.states, self.inputs) = list(examples), saved
         else:
-            anchor = Teacher.record(teacher, trained, "Reading replay")
-        if near:
-            more = Teacher.record(teacher, near, "Reading near replay")
-            anchor = Teacher(anchor.examples + more.examples, anchor.states + more.states, anchor.head)
-    return ReplayReadings(anchor, held_out, router_inputs, dampers)
+            self.read(examples, "Reading replay")
+            save_reading(path, self.states, self.inputs)

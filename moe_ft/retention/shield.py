@@ -6,7 +6,7 @@ whatever B learns, and this costs no pass through the model during training.
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 import torch
@@ -17,7 +17,7 @@ from moe_ft.engine.state import running_batch
 from moe_ft.example import Example
 from moe_ft.retention.lora_pairs import LoraPair
 from moe_ft.retention.moments import SecondMoments
-from moe_ft.retention.token_weights import TokenWeights, importance_for, uncommon
+from moe_ft.retention.token_weights import TokenWeights, uncommon
 from moe_ft.routing.capture import CAPTURE_BYTES, Reservoir
 
 MAX_AXES = 512
@@ -73,27 +73,32 @@ def _watch_inputs(pairs: Sequence[LoraPair], see: Callable[[str, Tensor], None])
         yield sources
 
 
-@contextmanager
-def fit_dampers(
-    pairs: Sequence[LoraPair], examples: Sequence[Example], new: Sequence[Example] = ()
-) -> Iterator[dict[str, Damper]]:
-    """Sweep the base model over `examples` inside this block; the yielded dictionary is filled when it ends."""
-    moments: dict[str, SecondMoments] = {}
-    weights = TokenWeights(examples, importance_for(new))
+@dataclass
+class InputMoments:
+    """Of the inputs of low-rank updates on replay."""
 
-    def see(name: str, rows: Tensor) -> None:
-        batch = running_batch()
-        if len(rows) == len(batch.uses):  # some maps do not read token by token
-            rows = rows * weights.of(batch).sqrt()[:, None]
-        if name not in moments:
-            moments[name] = SecondMoments(rows.shape[1], rows.device)
-        moments[name].add(rows)
+    sources: dict[str, str] = field(default_factory=dict)  # for each weight, the first one that reads the same input
+    moments: dict[str, SecondMoments] = field(default_factory=dict)  # by source
 
-    dampers: dict[str, Damper] = {}
-    with _watch_inputs(pairs, see) as sources:
-        yield dampers
-    for name, source in sources.items():
-        dampers[name] = Damper.fit(moments.pop(name)) if name == source else dampers[source]
+    @contextmanager
+    def adding(self, pairs: Sequence[LoraPair], weights: TokenWeights) -> Iterator[None]:
+        """Sweep the base model over the examples of `weights` inside this block."""
+
+        def see(name: str, rows: Tensor) -> None:
+            batch = running_batch()
+            if len(rows) == len(batch.uses):  # some maps do not read token by token
+                rows = rows * weights.of(batch).sqrt()[:, None]
+            if name not in self.moments:
+                self.moments[name] = SecondMoments.empty(rows.shape[1], rows.device)
+            self.moments[name].add(rows)
+
+        with _watch_inputs(pairs, see) as sources:
+            yield
+        self.sources |= sources
+
+    def pop_dampers(self) -> dict[str, Damper]:
+        fitted = {name: Damper.fit(self.moments.pop(name)) for name in list(self.moments)}
+        return {name: fitted[source] for name, source in self.sources.items()}
 
 
 @contextmanager

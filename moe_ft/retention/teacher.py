@@ -9,6 +9,7 @@ from torch import Tensor
 
 from moe_ft import ranks
 from moe_ft.engine.batch import Batch
+from moe_ft.engine.hardware import put_on
 from moe_ft.engine.head import Head
 from moe_ft.engine.runner import Runner
 from moe_ft.example import Example
@@ -41,22 +42,23 @@ class Teacher:
         return cls(list(examples), [states[place] for place in range(len(examples))], head)
 
     def divergence(
-        self, student: Runner, chosen: Sequence[int], batch: Batch, stress_starts: bool = False
+        self, chosen: Sequence[int], batch: Batch, hidden: Tensor, head: Head, stress_starts: bool = False
     ) -> tuple[Tensor, Tensor]:
-        """Summed KL on a batch that was made from the `chosen` examples, and each token's term, without gradient."""
-        hidden, head = student.forward(batch, labelled_only=True)
+        """Summed KL to a student's `hidden` states, on a batch of `chosen` examples, and each token's term."""
         terms = torch.zeros(len(hidden), device=hidden.device)
         if not batch.members:
             return 0 * head.cross_entropy(hidden, batch.targets), terms[:0]
         places = [chosen[member] for member in batch.members]
-        states = torch.cat([self.states[place] for place in places]).to(hidden.device, non_blocking=True)
-        weights = torch.cat([_stress(self.examples[place]) for place in places]).to(terms) if stress_starts else None
+        states = put_on(hidden.device, torch.cat([self.states[place] for place in places]))
+        weights = None
+        if stress_starts:
+            weights = put_on(hidden.device, torch.cat([_stress(self.examples[place]) for place in places]).float())
         return head.divergence(hidden, self.head, states, weights, terms), terms
 
     def mean_divergence(self, student: Runner) -> float:
-        chosen = ranks.my_share(range(len(self.examples)))
+        chosen, total = ranks.my_share(range(len(self.examples))), 0.0
         with student.inference():
-            batches = student.batches([self.examples[place] for place in chosen])
-            # Rounding can make a term negative, which would hide a small real divergence.
-            total = sum(float(self.divergence(student, chosen, batch)[1].clamp(min=0).sum()) for batch in batches)
+            for batch in student.batches([self.examples[place] for place in chosen]):
+                _, terms = self.divergence(chosen, batch, *student.forward(batch, labelled_only=True))
+                total += float(terms.clamp(min=0).sum())  # a term that rounding made negative would hide a real one
         return sum(ranks.from_all(total)) / sum(example.label_count for example in self.examples)

@@ -12,11 +12,11 @@ from moe_ft.routing.usage import Usage
 from moe_ft.settings import RunSettings
 
 
-def candidate_method(settings: RunSettings, retains: bool) -> str:
-    """The method to build. For `auto` it holds every piece that a measurement may go on to keep."""
+def method_of(settings: RunSettings) -> str:
+    """`auto` is LoRA, which learns most in the benchmarks and serves wherever the base does."""
     if settings.method != "auto":
         return settings.method
-    return "lora+plugin" if retains and not settings.keep_expert_count else "lora"
+    return "lora+plugin" if settings.new_experts and not settings.keep_expert_count else "lora"
 
 
 def configure(overlay: Overlay, settings: RunSettings, method: str, profile: Callable[[], Usage]) -> None:

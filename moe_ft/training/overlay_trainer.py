@@ -94,12 +94,12 @@ class OverlayTrainer(SavingTrainer):
         """The tokens that cannot be split over passes."""
         return int(self.job.examples.lengths.max())
 
-    def prepare(self, start: Start, chooses_method: bool = False) -> Plan:
+    def prepare(self, start: Start) -> Plan:
         """`train` calls this unless the caller already has."""
         if not any(tensor.requires_grad for tensor in self.model.parameters()):
             raise UserError("Nothing would train. Call add_lora, add_experts, select_experts or train_layers first.")
         fit_to_memory(self.model, self.args, self.smallest_pass)
-        self.plan = prepare(self.model, self.job, self.args.retention(), chooses_method, start)
+        self.plan = prepare(self.model, self.job, self.args.retention(), start)
         install(self.plan, self)
         return self.plan
 

@@ -17,7 +17,7 @@ from moe_ft.settings import LoadSettings, RunSettings
 from moe_ft.storage.repository import read_config, take_quantization
 from moe_ft.storage.stacks import BYTES_PER_WEIGHT
 from moe_ft.training.arguments import MoETrainingArguments
-from moe_ft.training.configure import candidate_method, configure
+from moe_ft.training.configure import configure, method_of
 from moe_ft.training.encoding import length_limit
 from moe_ft.training.memory_plan import GB, Shapes, Workload
 
@@ -68,7 +68,7 @@ class Planner:
         overlay = Overlay(self.model, OverlayConfig())
         # Without data, assume an even load, which selects more experts than any real one.
         even = torch.ones(len(overlay.layers), overlay.layers[0].num_experts)
-        configure(overlay, settings, candidate_method(settings, self.args.replay != "none"), lambda: Usage(even, even))
+        configure(overlay, settings, method_of(settings), lambda: Usage(even, even))
         overlay.rebuild()
         return Shapes.of(overlay)
 
@@ -120,8 +120,6 @@ class Planner:
         settings = self.settings
         whole = {"full", "last"} & set(settings.method.split("+"))
         savings: list[tuple[str, str | bool]] = [("optim", "adafactor" if whole else "adamw_bnb_8bit")]
-        if settings.method == "auto" and not settings.keep_expert_count:
-            savings.append(("keep_expert_count", True))
         if settings.quantize != "nf4" and max(settings.fsdp_size, settings.ep_size) == 1 and not self.published:
             savings += [("quantize", "int8"), ("quantize", "nf4")]
         return savings + [("layers", f"last:{layers // part}") for part in (2, 4, 8) if layers // part]

@@ -1,4 +1,4 @@
-"""The one preparation for training: replay, the choice of method, warm-up, and the callbacks that retain.
+"""The one preparation for training: replay, warm-up, and the callbacks that retain.
 
 The command line, `MoETrainer`, `protect` and `MoEAdapter.warm_up` all come here, so they cannot differ.
 """
@@ -18,11 +18,10 @@ from moe_ft.callbacks.shield import AIMING_TOKENS
 from moe_ft.data.examples import Examples
 from moe_ft.engine.runner import Runner
 from moe_ft.example import Example
-from moe_ft.methods import presets, token_rows
-from moe_ft.methods.auto import Choice, choose_method
+from moe_ft.methods import token_rows
 from moe_ft.methods.warm_up import WarmUp, connect
 from moe_ft.overlay.config import OverlayConfig
-from moe_ft.overlay.model import OverlayModel, overlay_model_of
+from moe_ft.overlay.model import OverlayModel, identity_of, overlay_model_of
 from moe_ft.overlay.vocabulary import remember_tokenizer
 from moe_ft.progress import DECODING_WORK, begin_phase, say
 from moe_ft.report.schema import WarmUpFigures
@@ -41,7 +40,6 @@ class Start:
     """How far an earlier attempt at this run got."""
 
     checkpoint: Path | None = None
-    choice: Choice | None = None
     warm_up: WarmUpFigures | None = None
     warm_up_folder: Path | None = None  # the overlay after that warm-up, if it is whole
 
@@ -50,7 +48,6 @@ class Start:
 class Plan:
     callbacks: tuple[MoECallback, ...]
     replay_samples: int = 0
-    choice: Choice | None = None
     warm_up: WarmUpFigures | None = None
 
 
@@ -76,16 +73,11 @@ def expected_work(job: Job, settings: RetentionSettings, warms_up: bool) -> dict
     return replay | ({"Warm-up": settings.warm_up_tokens * _WARM_UP_WORK} if warms_up else {})
 
 
-def prepare(
-    model: nn.Module, job: Job, settings: RetentionSettings, chooses_method: bool = False, start: Start | None = None
-) -> Plan:
-    """Get `model` ready to learn `job`, and change none of the `settings`.
-
-    With `chooses_method`, the overlay's plug-in experts stay only if a measurement favours them.
-    """
+def prepare(model: nn.Module, job: Job, settings: RetentionSettings, start: Start | None = None) -> Plan:
+    """Get `model` ready to learn `job`, and change none of the `settings`."""
     wrapped = overlay_model_of(model)
     if wrapped:
-        return _prepare_overlay(wrapped, job, settings, chooses_method, start or Start())
+        return _prepare_overlay(wrapped, job, settings, start or Start())
     replay = _replay(model, job, settings, _given_sources(job, settings))
     shielded = lora_pairs(model) if settings.shield else []
     readings = read_replay(Runner(model), replay, shielded, new=job.some_examples) if settings.retains else None
@@ -107,9 +99,7 @@ def warm_up_early(
     return figures
 
 
-def _prepare_overlay(
-    model: OverlayModel, job: Job, settings: RetentionSettings, chooses_method: bool, start: Start
-) -> Plan:
+def _prepare_overlay(model: OverlayModel, job: Job, settings: RetentionSettings, start: Start) -> Plan:
     config, reference = model.overlay.config, model.reference
     early = _early_warm_ups.pop(model, None)
     early = early if early and early.result == _expert_sums(model) else None
@@ -135,25 +125,17 @@ def _prepare_overlay(
         token_rows.fit_rows(model, new_tokens, _taught(job), readings.anchor.states if readings else [])
 
     warm_up_job, warm_up_settings = (early.job, early.settings) if early else (job, settings)
-    observed, choice, figures = None, start.choice, early.figures if early else start.warm_up
-    if chooses_method and choice is None:
-        observed = _observe(model, job, settings, readings) if config.new_experts else None
-        choice = choose_method(observed, settings.retains)
-        say(choice.reason)
-    if choice and config.new_experts and "plugin" not in choice.method:
-        presets.remove_experts(model.overlay)
-        model.rebuild()
-        readings = readings and replace(readings, router_inputs={})
+    figures = early.figures if early else start.warm_up
     if config.new_experts and start.warm_up_folder:
         model.overlay.load(start.warm_up_folder)
         config.warmed_up = True
     elif config.new_experts and not config.warmed_up and not (start.checkpoint and figures is None):
-        observed = observed or _observe(model, warm_up_job, warm_up_settings, readings)
+        observed = _observe(model, warm_up_job, warm_up_settings, readings)
         figures = _warm_up(observed, warm_up_job, warm_up_settings)
     if has_preference_trainer and not start.checkpoint:  # it compares with the model that takes the first step
         reference.is_pending = True
         reference.take(only_warmed_up=reference.anchors_to_base)
-    return Plan(_callbacks(job, settings, readings), len(replay), choice, figures)
+    return Plan(_callbacks(job, settings, readings), len(replay), figures)
 
 
 def _taught(job: Job) -> list[Example]:
@@ -193,7 +175,8 @@ def _read(
         connect(model, model.overlay.layers)  # the logit that a new row needs depends on its bias
     teacher, shielded = Runner(model, model.reference.as_teacher), lora_pairs(model) if settings.shield else []
     grown = model if model.overlay.growth else None
-    return read_replay(teacher, replay, shielded, grown, bool(settings.max_forgetting), job.some_examples)
+    identity = identity_of(model) if model.reference.anchors_to_base else None
+    return read_replay(teacher, replay, shielded, grown, bool(settings.max_forgetting), job.some_examples, identity)
 
 
 def _still_valid(early: _EarlyWarmUp | None, model: OverlayModel, settings: RetentionSettings) -> ReplayReadings | None:

@@ -13,9 +13,11 @@ from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase, TrainerCallback
 from transformers.trainer_utils import PredictionOutput
 
-from moe_ft import ranks
+from moe_ft import compat, ranks
 from moe_ft.anatomy.layers import ModelLike
+from moe_ft.callbacks.anchor import AnchorCallback
 from moe_ft.callbacks.best_step import CHECKS, BestStepCallback
+from moe_ft.callbacks.routed import RoutedCallback
 from moe_ft.data.conversation import Json
 from moe_ft.data.examples import Examples
 from moe_ft.data.mix import load_data
@@ -49,6 +51,8 @@ def _watchers(job: Job, args: MoETrainingArguments) -> list[BestStepCallback]:
 
 class MoETrainer(OverlayTrainer):
     """Takes raw or tokenised data, packs each step, and installs retention and routing controls."""
+
+    _anchor: AnchorCallback | None = None  # whose replay joins the training passes
 
     def __init__(
         self,
@@ -109,7 +113,17 @@ class MoETrainer(OverlayTrainer):
         self.runner.share_prefixes = not (is_random or is_steered or self.args.neftune_noise_alpha)
         if self.material:
             RunFolder(self.args.output_dir).save_material(self.material)
-        with super().training_from(checkpoint):
+        with super().training_from(checkpoint), self._anchor_joined():
+            yield
+
+    @contextmanager
+    def _anchor_joined(self) -> Iterator[None]:
+        """Replay must see the model as it will be used, so it joins only a pass that nothing steers or disturbs."""
+        callbacks = self.callback_handler.callbacks
+        is_plain = all(callback.only_watches for callback in callbacks if isinstance(callback, RoutedCallback))
+        anchors = (callback for callback in callbacks if isinstance(callback, AnchorCallback))
+        self._anchor = next(anchors, None) if is_plain and self.runner.share_prefixes else None
+        with compat.temporarily(self._anchor, joins_training_pass=True) if self._anchor else nullcontext():
             yield
 
     def get_train_dataloader(self) -> ExampleLoader:
@@ -133,19 +147,25 @@ class MoETrainer(OverlayTrainer):
 
     def training_step(self, model: nn.Module, inputs: Inputs, num_items_in_batch: int = 1) -> Tensor:
         model.train()
-        batches = self.runner.batches(inputs["examples"], at_least=1)
+        own, draw = inputs["examples"], self._anchor.take_draw() if self._anchor else None
+        examples = [*own, *draw.examples] if draw else own
+        batches = self.runner.batches(examples, at_least=1)
         total = torch.zeros((), device=self.args.device)
         for batch in batches:
-            batch.share = batch.token_count * ranks.world_size() / self._tokens_in_step  # ranks' gradients are averaged
-            weight = ranks.world_size() / num_items_in_batch if batch.members else 0.0
+            task, task_labels = batch.part(range(len(own)))
+            # Ranks' gradients are averaged.
+            batch.uses, batch.share = task.uses, task.token_count * ranks.world_size() / self._tokens_in_step
             # Ranks split their examples differently, so only the last piece joins DDP's all-reduce.
             no_sync = nullcontext if batch is batches[-1] else getattr(model, "no_sync", nullcontext)
             with no_sync(), self.runner.packing():
                 with self.compute_loss_context_manager():
                     hidden, head = self.runner.forward(batch, through=model, labelled_only=True)
-                loss = head.cross_entropy(hidden, batch.targets) * weight
+                loss = head.cross_entropy(hidden[task_labels], task.targets) * (ranks.world_size() / num_items_in_batch)
+                total += loss.detach()
+                if draw:
+                    replay, replay_labels = batch.part(range(len(own), len(examples)))
+                    loss = loss + draw.loss(replay, hidden[replay_labels], head)
                 self.accelerator.backward(loss)
-            total += loss.detach()
         if (period := self.args.torch_empty_cache_steps) and self.state.global_step % period == 0:
             clear_device_cache()
         return total

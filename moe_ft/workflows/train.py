@@ -26,7 +26,6 @@ from moe_ft.evaluation.skills import requests_within
 from moe_ft.files import PathLike, json_or_none, real_path, remove, staging_path, write_json
 from moe_ft.first_rank import on_first_rank
 from moe_ft.loading import load_model, load_served_tokenizer, load_trained
-from moe_ft.methods.auto import Choice
 from moe_ft.overlay.config import is_overlay
 from moe_ft.overlay.model import OverlayModel
 from moe_ft.progress import begin_phase, expect, phases, say
@@ -40,7 +39,7 @@ from moe_ft.storage.checkpoint import Checkpoint
 from moe_ft.study.course import Course
 from moe_ft.training.arguments import MoETrainingArguments
 from moe_ft.training.batches import job_for
-from moe_ft.training.configure import candidate_method, configure
+from moe_ft.training.configure import configure, method_of
 from moe_ft.training.encoding import encoder_for
 from moe_ft.training.flags.checks import check_data, check_flags, check_objective, check_study
 from moe_ft.training.folder.damage import overlay_damage
@@ -137,7 +136,7 @@ class Run:
             raise UserError(plan.advice + advice)
 
     def _work_before_report(self) -> dict[str, float]:
-        warms_up = "plugin" in candidate_method(self.settings, self.retains)
+        warms_up = "plugin" in method_of(self.settings)
         training = training_work(self.job, self.retains, self.objective != "sft")
         return {"Loading": 0.0} | self.course.work | expected_work(self.job, self.args.retention(), warms_up) | training
 
@@ -149,7 +148,7 @@ class Run:
         names = [SETTINGS_FILE, METRICS_FILE, REPORT_DATA, NOTES_FILE, DOMAINS_FILE, *overlay_files()]
         if self.settings.report:
             names.append(REPORT_PAGE)
-        if "plugin" in candidate_method(self.settings, self.retains):
+        if "plugin" in method_of(self.settings):
             names += overlay_files(WARM_UP_FOLDER)
         if self.continues:
             names.append(BASE_FOLDER)
@@ -319,17 +318,14 @@ class Run:
 
     def _prepare(self, model: OverlayModel, checkpoint: Path | None) -> OverlayTrainer:
         settings, sample = self.settings, self.job.sample(PROFILE_TOKENS)
-        method = candidate_method(settings, self.retains)
+        method = method_of(settings)
         configure(model.overlay, settings, method, lambda: measure_usage(Runner.base_of(model), sample))
         model.rebuild()
         trainer = self._trainer(model)
-        plan = trainer.prepare(self._start(checkpoint), chooses_method=settings.method == "auto")
+        plan = trainer.prepare(self._start(checkpoint))
+        self.decisions: Decisions = {"method": method}
         if plan.warm_up is not None:
             self.folder.save_overlay(model, WARM_UP_FOLDER)
-        self.decisions: Decisions = {"method": method}
-        if plan.choice:
-            self.decisions = {"method": plan.choice.method, "choice": plan.choice.reason}
-        if plan.warm_up is not None:
             self.decisions["warm_up"] = plan.warm_up
         self.folder.note(**self.decisions)
         return trainer
@@ -344,15 +340,14 @@ class Run:
 
     @on_first_rank
     def _start(self, checkpoint: Path | None) -> Start:
-        """What the run that is resumed had already decided and warmed up."""
+        """What the run that is resumed had already warmed up."""
         source = self.output.source or self.folder
         notes, warmed = source.notes(), source.path / WARM_UP_FOLDER
-        choice = Choice(notes["method"], notes["choice"]) if "choice" in notes else None
         if "warm_up" not in notes:
-            return Start(checkpoint, choice)
+            return Start(checkpoint)
         if damage := overlay_damage(warmed):
             say(f"Warming up again, since in {warmed} {damage}.")
-        return Start(checkpoint, choice, notes["warm_up"], None if damage else warmed)
+        return Start(checkpoint, notes["warm_up"], None if damage else warmed)
 
     def _summary(self, trainer: OverlayTrainer) -> Training:
         state, budget = trainer.state, _find(trainer, ForgettingBudgetCallback)
@@ -372,7 +367,6 @@ class Run:
             "replay_samples": trainer.plan.replay_samples if trainer.plan else 0,
             "data_notes": self.data.train.notes,
             "sources": self.data.figures(),
-            "choice": self.decisions.get("choice"),
             "warm_up": self.decisions.get("warm_up"),
             "budget": budget.outcome if budget else None,
         }

@@ -27,6 +27,12 @@ def test_every_method_learns_and_reports(method, train, tmp_path):
     assert {"run.yaml", "metrics.jsonl", "report.html"} <= {path.name for path in tmp_path.iterdir()}
 
 
+@pytest.mark.parametrize("flags, method", [("", "lora"), ("--new_experts 2", "lora+plugin")])
+def test_auto_adds_experts_only_when_given_their_number(flags, method, train, tmp_path):
+    assert train(tmp_path, flags, "--max_steps 1 --report false")["training"]["method"] == method
+    assert any(name.startswith("plugin:") for name in overlay(tmp_path)) == ("plugin" in method)
+
+
 def test_without_a_report_every_row_trains(train, tmp_path):
     report = train(tmp_path, "--replay none --report false --max_steps -1 --num_train_epochs 1")
     assert list(report) == ["training"] and not (tmp_path / "report.html").exists()

@@ -17,7 +17,7 @@ from moe_ft.training.flags.checks import check_flags
         ("--experts 0:1", "--method experts --layers 1", "--layers 1"),
         ("--expert_score gate", "--method lora", "--lora_top_p"),
         ("--new_experts 4", "--method lora", "--method lora"),
-        ("--new_experts 4", "--replay none", "--replay none"),
+        ("--new_experts 4", "--keep_expert_count", "--keep_expert_count"),
         ("--warm_up rows", "--keep_expert_count", "--keep_expert_count"),
         ("--warm_up_tokens 9", "--method last", "--method last"),
         ("--lora_rank 4", "--method full", "--method full"),

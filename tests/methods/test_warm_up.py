@@ -2,15 +2,11 @@ import pytest
 import torch
 
 from moe_ft import MoEAdapter, MoETrainer, MoETrainingArguments, load_examples, measure_forgetting
-from moe_ft.data.encoder import Encoder
 from moe_ft.engine.runner import Runner
 from moe_ft.methods.presets import top_experts
 from moe_ft.retention import replay as replay_module
-from moe_ft.retention.job import Job
 from moe_ft.retention.sampling import BroadSample
 from moe_ft.routing.usage import measure_usage
-from moe_ft.settings import RetentionSettings
-from moe_ft.training.prepare import prepare
 from tests.tiny import ROUTING_KINDS, tiny_model
 
 NEW = [str(7**power) for power in range(20, 60)]
@@ -66,16 +62,6 @@ def test_warm_up_forgets_less_than_cloning(tokenizer):
         return measure_forgetting(adapter, tokenizer, {"old": OLD})["old"]["kl"]
 
     assert moved() < 0.1 * moved(steps=())
-
-
-@pytest.mark.parametrize("replay, method", [(OLD, "lora+plugin"), ([str(3**power) for power in range(40, 90)], "lora")])
-def test_auto_adds_experts_only_for_data_that_routers_can_tell_apart(replay, method, tokenizer, replay_is):
-    new = load_examples([str(7**power) for power in range(400, 410)], tokenizer)  # long, so that end tokens are rare
-    replay_is(replay)
-    model = prepared("granitemoe").add_lora().model
-    chosen, reason = prepare(model, Job(new, Encoder(tokenizer)), RetentionSettings(), chooses_method=True).choice
-    assert bool(model.overlay.config.new_experts) == ("plugin" in method)
-    assert chosen == method and "% of the new tokens" in reason
 
 
 @pytest.mark.parametrize("layers, first_is_used", [(None, False), ("0-4", True)])

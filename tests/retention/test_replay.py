@@ -111,7 +111,9 @@ def test_the_first_tokens_of_each_answer_count_most():
     labelled = np.array([0, 0, 1, 1, 1, 0, 1, 1], bool)
     examples, student = [Example(np.arange(3, 11), labelled), Example.of(range(20, 24))], Runner(tiny_model(seed=1))
     teacher, batch = Teacher.record(Runner(tiny_model()), examples), student.batch(examples)
-    (_, plain), (total, stressed) = (teacher.divergence(student, [0, 1], batch, on) for on in (False, True))
+    (_, plain), (total, stressed) = (
+        teacher.divergence([0, 1], batch, *student.forward(batch), on) for on in (False, True)
+    )
     assert (stressed / plain).tolist() == pytest.approx([4, 2.5, 1.75, 4, 2.5, 1, 1, 1], rel=1e-3)
     assert total.item() == pytest.approx(stressed.sum().item())
 
@@ -125,7 +127,7 @@ def test_a_sketch_damps_like_the_exact_moments(monkeypatch):
     def gains(width):
         monkeypatch.setattr(moments, "SKETCH_WIDTH", width)
         moments._probes.cache_clear()
-        sums = moments.SecondMoments(128, rows.device)
+        sums = moments.SecondMoments.empty(128, rows.device)
         for part in rows.split(500):
             sums.add(part)
         return Damper.fit(sums)(turn).norm(dim=1)

@@ -67,7 +67,7 @@ def test_the_anchor_works_in_a_stock_trainer(tokenizer, tmp_path):
 
 def test_the_damper_spares_quiet_directions():
     samples = torch.randn(4000, 8, generator=torch.Generator().manual_seed(0)) * torch.tensor([30.0, *[1] * 7])
-    moments = SecondMoments(8, samples.device)
+    moments = SecondMoments.empty(8, samples.device)
     moments.add(samples)
     gains = Damper.fit(moments)(torch.eye(8)).diagonal()
     assert gains[0] < 0.2 and gains[1:].min() > 0.9

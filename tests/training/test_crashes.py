@@ -24,7 +24,7 @@ kill_at = partial(partial, faults.signal_at, signal.SIGKILL)
 @pytest.mark.parametrize(
     "flags, ranks, fault",
     [
-        ("--method auto", 1, kill_at(5)),
+        ("--new_experts 2", 1, kill_at(5)),
         ("--method lora --max_forgetting 0.01", 1, partial(faults.kill_while_saving, 6)),
         ("--method plugin", 1, kill_at(0)),
         ("--method lora+plugin", 1, kill_at(7)),

@@ -5,19 +5,19 @@ from pathlib import Path
 from moe_ft.compat import AcceleratorConfig
 from moe_ft.settings import EvalSettings, RunSettings
 from moe_ft.training.arguments import MoETrainingArguments
-from moe_ft.training.configure import candidate_method
+from moe_ft.training.configure import method_of
 from moe_ft.training.flags.idle import Idle
 
 _SCHEDULES_WITHOUT_WARMUP = ("constant", "reduce_lr_on_plateau", "greedy")
 _SCHEDULES_WITHOUT_OPTIONS = ("constant", "constant_with_warmup")
 
 
-def method_rules(settings: RunSettings, retains: bool) -> list[Idle]:
-    candidate = candidate_method(settings, retains)
-    methods = candidate.split("+")
+def method_rules(settings: RunSettings) -> list[Idle]:
+    methods = method_of(settings).split("+")
+    allows_experts = "plugin" in methods or (settings.method == "auto" and not settings.keep_expert_count)
     under = f"under --method {settings.method}"
-    if settings.method == "auto" and "plugin" not in methods:
-        under += f" with {'--keep_expert_count' if retains else '--replay none'}"
+    if settings.method == "auto" and settings.keep_expert_count:
+        under += " with --keep_expert_count"
     ranks_experts = "experts" in methods and not settings.experts
     return [
         Idle("lora_rank lora_alpha lora_targets lora_top_p", "lora" not in methods, f"{under}; it is for lora"),
@@ -29,7 +29,7 @@ def method_rules(settings: RunSettings, retains: bool) -> list[Idle]:
             not ranks_experts and settings.lora_top_p == 1,
             "unless experts are chosen by --top_p (--method experts) or by --lora_top_p",
         ),
-        Idle("new_experts warm_up warm_up_tokens", "plugin" not in methods, f"{under}; it is for plugin"),
+        Idle("new_experts warm_up warm_up_tokens", not allows_experts, f"{under}; it is for plugin"),
         Idle("last_layers", "last" not in methods, f"{under}; it is for last"),
     ]
 
@@ -62,7 +62,7 @@ def run_rules(settings: RunSettings, args: MoETrainingArguments) -> list[Idle]:
     """For flags that the `train` command acts on, rather than the trainer."""
     no_report = not settings.report
     return [
-        *method_rules(settings, retains=args.replay != "none"),
+        *method_rules(settings),
         revision_rule(settings.model),
         Idle("original_data eval_tokens eval_rows metrics tasks task_limit", no_report, "with --report false"),
         Idle("skill_requests", no_report and bool(settings.skill_requests), "with --report false"),

@@ -41,7 +41,6 @@ class Decisions(TypedDict, total=False):
     """What preparation settled, and a resumed run takes over."""
 
     method: str
-    choice: str  # why `auto` chose the method
     warm_up: WarmUpFigures
 
 
