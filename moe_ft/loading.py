@@ -39,6 +39,7 @@ class LoadOptions(TypedDict, total=False):
     fsdp_size: int
     ep_size: int
     experts_on_disk: bool
+    attn_implementation: str | None
 
 
 class TrainedOptions(LoadOptions, total=False):
@@ -86,6 +87,7 @@ def load_model(
     fsdp_size: int = 1,
     ep_size: int = 1,
     experts_on_disk: bool = False,
+    attn_implementation: str | None = None,
 ) -> PreTrainedModel:
     """Load an MoE for moe_ft, one tensor at a time.
 
@@ -106,10 +108,20 @@ def load_model(
         model = _load_streaming(checkpoint, dtype, device, quantize, experts_on_disk)
     model.name_or_path = model.config.name_or_path = checkpoint.source
     state_of(model).folder = checkpoint.folder
+    if attn_implementation:
+        _use_attention(model, attn_implementation)
     vars(model)["expert_quantization"] = quantize
     if has_experts(model):
         use_fast_experts(model)
     return model.eval()
+
+
+def _use_attention(model: PreTrainedModel, name: str) -> None:
+    try:
+        model.set_attn_implementation(name)
+    except (ImportError, ValueError) as error:
+        raise UserError(f"Cannot use --attn_implementation {name}: {first_line(error)}") from error
+    state_of(model).keeps_stock_attention = True
 
 
 def base_checkpoint(run: PathLike, base: PathLike | None = None, trust_remote_code: bool = False) -> Checkpoint:

@@ -57,6 +57,7 @@ class LoadSettings:
         "auto", "Type to compute in; auto is bfloat16 where the hardware has it.", "auto", "bfloat16", "float32"
     )
     quantize: str | None = option(None, "Store the frozen experts quantised.", "int8", "nf4")
+    attn_implementation: str | None = option(None, "One of transformers', such as eager, in place of moe_ft's own.")
     fsdp_size: int = option(1, "Shard the base model over this many processes.")
     ep_size: int = option(1, "Spread the experts over this many processes.")
 

@@ -162,7 +162,7 @@ def perturb(adapter, scale=0.05):
     generator = torch.Generator().manual_seed(1)
     for tensor in adapter.model.overlay.parameters():
         if tensor.requires_grad:
-            tensor += scale * torch.randn(tensor.shape, generator=generator)
+            tensor += scale * torch.randn(tensor.shape, generator=generator).to(tensor.device)
     return adapter
 
 
@@ -174,3 +174,7 @@ def plain_loss(model, examples):
         predicted = model(input_ids=ids[None], use_cache=False).logits[0, :-1].float()
         total = total + torch.nn.functional.cross_entropy(predicted[mask[1:]], ids[mask], reduction="sum")
     return total
+
+
+def use_tiles(monkeypatch, kind):
+    monkeypatch.setattr("moe_ft.engine.experts.tile_kind", lambda *_: kind)

@@ -62,15 +62,18 @@ class MoECallback(TrainerCallback):
         **_: object,
     ) -> None:
         MoECallback.on_train_end(self, args, state, control)  # an earlier run may have ended in an exception
-        self.args, self.state, self.model, self.optimizer = args, state, model, optimizer
+        self.args, self.state, self.optimizer = args, state, optimizer
         self.tokenizer, self.loader = processing_class, train_dataloader
-        self.device, self.hooks = device_of(model), ExitStack()
-        self.start()
+        self.begin(model)
         for name, value in compat.callback_states(state).get(self.state_key, {}).items():
             if name in self.tallies:
                 total = torch.tensor(value, device=self.device)  # of all ranks, so only one takes it up
                 value = total if ranks.rank() == 0 else torch.zeros_like(total)
             setattr(self, name, value)
+
+    def begin(self, model: nn.Module) -> None:
+        self.model, self.device, self.hooks = model, device_of(model), ExitStack()
+        self.start()
 
     def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         if "hooks" in vars(self):

@@ -19,7 +19,7 @@ class RoutingMonitorCallback(RoutedCallback):
 
     def start(self) -> None:
         super().start()
-        self.window, self.total = self.zeros(), self.zeros().double()
+        self.window, self.total = self.zeros(), self.zeros().long()
 
     def routed(self, place: int, layer: MoELayer, picks: Tensor, weights: Tensor) -> None:
         if self.counting:
@@ -27,7 +27,7 @@ class RoutingMonitorCallback(RoutedCallback):
 
     def figures(self) -> dict[str, float]:
         counts = ranks.summed(self.window).cpu().clone()
-        self.total += self.window
+        self.total += self.window.long()
         self.window.zero_()
         old = counts[:, : self.layers[0].num_experts]
         figures = {

@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import TrainerControl, TrainerState, TrainingArguments
 
 from moe_ft.callbacks.base import MoECallback
+from moe_ft.engine import hardware
 
 
 class _AllToAllTimer(TorchDispatchMode):
@@ -46,8 +47,7 @@ class ExpertTrafficCallback(MoECallback):
         self.latest: dict[str, float] = {}
 
     def _synchronize(self) -> None:
-        if self.device.type == "cuda":
-            torch.cuda.synchronize(self.device)
+        hardware.synchronize(self.device)
 
     def on_step_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         if state.global_step % self.every == 1 % self.every:  # the very first step is slow for other reasons

@@ -4,7 +4,9 @@ import re
 
 from moe_ft.cli.parsing import build, require
 from moe_ft.cli.train import make_parser, parse, training_arguments
-from moe_ft.settings import RunSettings
+from moe_ft.settings import RunSettings, require_positive
+
+_A100_RATE = 280e12  # for a GPU that is not here to be measured
 
 
 def size(text: str) -> float:
@@ -19,17 +21,20 @@ def main(argv: list[str]) -> None:
     parser.usage = "moe-ft plan --model ID_OR_DIR [--token_budget N] [--memory 24GB] [train's flags]"
     parser.add_argument("--memory", type=size, help="Memory of one device, such as 24GB; by default this machine's.")
     parser.add_argument("--device", choices=("cpu", "cuda"), help="By default this machine's, or cuda with --memory.")
+    parser.add_argument(
+        "--tflops", type=float, help="Of one device, for the time; by default this machine's is measured."
+    )
     parsed, rest = parse(parser, argv)
     require(parsed, "model")
+    require_positive(parsed, "memory", "tflops")
 
     import torch
 
     from moe_ft.data.encoder import TEXT_LENGTH
-    from moe_ft.engine.hardware import total_memory
+    from moe_ft.engine.hardware import product_rate, total_memory
     from moe_ft.report.tables import print_rows
     from moe_ft.training.flags.checks import check_combinations
-    from moe_ft.training.memory_plan import GB
-    from moe_ft.training.planning import Planner
+    from moe_ft.training.planning import Planner, compute_dtype
 
     settings, args = build(RunSettings, parsed), training_arguments(parsed, rest)
     check_combinations(settings, args)
@@ -37,18 +42,28 @@ def main(argv: list[str]) -> None:
     if device.type != args.device.type and settings.dtype == "auto" and device.type == "cuda":
         settings.dtype = "bfloat16"
     planner = Planner(settings, args, device, parsed.memory or total_memory(args.device))
-    longest = args.max_length or TEXT_LENGTH
-    plan = planner.plan(min(longest, args.token_budget or longest))
-    shapes, work = plan.shapes, plan.work
+    plan = planner.plan(args.max_length or min(TEXT_LENGTH, args.token_budget or TEXT_LENGTH))
+    shapes, work = plan.footprint.shapes, plan.footprint.work
     counts = {
         "total": shapes.dense + shapes.experts,
         "active for each token": shapes.active,
         "trainable": shapes.trainable,
     }
     print_rows([["Parameters", "Count"], *([name, f"{count:,}"] for name, count in counts.items())])
-    for title, parts in (("Training", shapes.training(work)), ("Serving in bfloat16", shapes.serving(2, work.tokens))):
-        rows = [[name, f"{value / GB:.2f}"] for name, value in (parts | {"total": sum(parts.values())}).items()]
-        print_rows([[title, "GB"], *rows])
+    for title, parts in (("Training", plan.footprint.training()), ("Serving in bfloat16", plan.footprint.serving())):
+        print_rows([[title, "GB"], *_in_gb(parts | {"total": sum(parts.values())})])
+    print_rows([["Phase", "Peak, GB"], *_in_gb(plan.footprint.peaks(plan.memory))])
     checkpointing = "with" if work.checkpointing else "without"
-    print(f"That is for {work.tokens} tokens a pass on {work.device}, {checkpointing} activation checkpointing.")
+    print(f"That is for {work.tokens} tokens a pass on {device.type}, {checkpointing} activation checkpointing.")
+    if parsed.tflops or device.type == args.device.type:
+        rate = 1e12 * parsed.tflops if parsed.tflops else product_rate(compute_dtype(settings, device), args.device)
+    else:
+        rate = _A100_RATE
+    speed = plan.footprint.tokens_a_second(rate)
+    minutes = 1e6 / speed / 60
+    print(f"At {rate / 1e12:.3g} TFLOP/s, it trains about {speed:,.0f} tokens a second: {minutes:,.0f} min a million.")
     print(plan.advice)
+
+
+def _in_gb(parts: dict[str, float]) -> list[list[str]]:
+    return [[name, f"{value / 1e9:.2f}"] for name, value in parts.items()]

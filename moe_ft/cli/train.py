@@ -13,6 +13,8 @@ from moe_ft.training.flags.idle import changed_values
 if TYPE_CHECKING:
     from moe_ft.training.arguments import MoETrainingArguments
 
+_ECONOMIES = frozenset({"optim", "lora_rank"})
+
 
 def make_parser(command: str) -> Parser:
     parser = Parser(
@@ -36,9 +38,11 @@ def parse(parser: Parser, argv: list[str]) -> tuple[argparse.Namespace, list[str
     recorded_flags = frozenset[str]()
     if parsed.config:
         config = ConfigFile(parsed.config, overridden=argv)
-        parsed, rest = parser.parse_known_args(config.words() + argv)
+        argv = config.words() + argv
+        parsed, rest = parser.parse_known_args(argv)
         recorded_flags = config.recorded_flags
     parsed.recorded_flags = recorded_flags
+    parsed.open_flags = _ECONOMIES - {word.removeprefix("--").partition("=")[0] for word in argv}
     return parsed, rest
 
 
@@ -83,7 +87,7 @@ def training_arguments(parsed: argparse.Namespace, rest: list[str]) -> "MoETrain
         folder = parsed.output_dir if resumed.lower() == "true" else Path(resumed).absolute().parent
         values["template_date"] = (RunFolder(folder).saved_settings() or {}).get("template_date")
     args = MoETrainingArguments(**values)
-    args.recorded_flags = parsed.recorded_flags
+    args.recorded_flags, args.open_flags = parsed.recorded_flags, parsed.open_flags
     return args
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from moe_ft.engine.hardware import put_on
 from moe_ft.engine.key_values import KeyValues
+from moe_ft.engine.varlen_attention import Spans
 from moe_ft.example import Example, shared_length
 
 BATCH_KWARG = "moe_ft_batch"
@@ -45,6 +46,12 @@ class Batch:
     share: float = 1.0  # this pass's weight in its optimiser step's mean over tokens; the trainer sets it
     needed: Tensor | None = None  # (nodes, 1) False where the last layer's output is not read
     memory: KeyValues | None = None  # in generation: where attention keeps keys and values
+    keeps_stock_attention: bool = False
+    rows: list[np.ndarray] = field(default_factory=list)  # the nodes that attend together: `nodes`, with any padding
+
+    @cached_property
+    def spans(self) -> Spans:
+        return spans_of(self.rows, self.uses.device)
 
     @property
     def token_count(self) -> int:
@@ -67,6 +74,16 @@ class Batch:
             nodes=nodes,
             examples=[self.examples[place] for place in places],
         ), labels
+
+
+def spans_of(rows: Sequence[np.ndarray], device: torch.device) -> Spans:
+    """Each row may begin with nodes of the one before it. The rest are its own, and count up through the batch."""
+    own_counts = np.diff(np.maximum.accumulate([-1, *(nodes[-1] for nodes in rows)]))
+    rows, own_counts = [rows[place] for place in np.flatnonzero(own_counts)], own_counts[own_counts > 0]
+    lengths = np.array([len(nodes) for nodes in rows])
+    query_ends, key_ends = (put_on(device, np.cumsum([0, *counts], dtype=np.int32)) for counts in (own_counts, lengths))
+    key_nodes = put_on(device, np.concatenate(rows)) if lengths.sum() > own_counts.sum() else None
+    return Spans(query_ends, key_ends, int(own_counts.max()), int(lengths.max()), key_nodes)
 
 
 def split_by_budget(
@@ -125,6 +142,7 @@ def make_batch(
         label_counts=[example.label_count for example in chosen],
         nodes=nodes,
         examples=chosen,
+        rows=nodes if packed else list(np.arange(total).reshape(-1, longest)),
     )
     if not packed:
         batch.inputs |= {"input_ids": put(ids).view(-1, longest), "attention_mask": batch.uses.view(-1, longest)}
@@ -140,7 +158,7 @@ def make_batch(
 
 def one_token_each(tokens: list[int], positions: Tensor) -> Batch:
     """A step of generation, packed."""
-    ids, nodes = torch.tensor(tokens, device=positions.device), torch.arange(len(tokens), device=positions.device)
+    ids, nodes = put_on(positions.device, np.array(tokens)), torch.arange(len(tokens), device=positions.device)
     return Batch(
         members=list(range(len(tokens))),
         inputs={"use_cache": False} | _packed_inputs(ids, positions),

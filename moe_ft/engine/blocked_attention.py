@@ -1,17 +1,18 @@
 """Causal attention as matrix products on blocks of queries, so that its memory is linear in the length.
 
-The blocks fit a CPU's cache. In bfloat16 that is about twice as fast as torch's own CPU kernel in either float type.
+On a CPU the blocks fit its cache, and in bfloat16 that is about twice as fast as torch's own kernel.
 """
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-_BLOCK_ROWS = 256  # queries, over all the heads that share a key
-_BLOCK_SCORES = 1 << 19
+from moe_ft.engine.hardware import profile_of
+
 _KEY_STEP = 32  # softmax is three times slower on rows that are not whole vectors
 _Region = tuple[slice, slice]  # heads, and positions
 
@@ -38,14 +39,15 @@ def _blocks(
 ) -> Iterator[tuple[_Region, _Region, Tensor, Tensor | None]]:
     """For each block: where its queries are, where the keys that they see are, their weights, and the sinks'."""
     heads, length, sharing = query.shape[:3]
-    size = min(max(_BLOCK_ROWS // sharing, 1), length)
+    profile, place = profile_of(query.device), partial(torch.arange, device=query.device)
+    size = min(max(profile.attention_rows // sharing, 1), length)
     for start in range(0, length, size):
         first, last = skipped + start, skipped + min(start + size, length) - 1  # the queries' positions
         low, high = max(first - window + 1, 0) // _KEY_STEP * _KEY_STEP, (last // _KEY_STEP + 1) * _KEY_STEP
         masked = slice(0 if last - window >= low else first - low, None)  # all queries see the keys before these
-        ages = torch.arange(first, last + 1)[:, None] - torch.arange(low, high)[masked]
+        ages = place(first, last + 1)[:, None] - place(low, high)[masked]
         mask = torch.where((ages < 0) | (ages >= window), -torch.inf, 0).to(query).repeat_interleave(sharing, 0)
-        together = max(_BLOCK_SCORES // (size * sharing * (high - low)), torch.get_num_threads())
+        together = max(profile.attention_scores // (size * sharing * (high - low)), torch.get_num_threads())
         for head in range(0, heads, together):
             own = slice(head, head + together)
             asking, seen = (own, slice(start, start + size)), (own, slice(low, high))

@@ -1,55 +1,170 @@
-"""What this machine computes well in, and how much memory it has."""
+"""Every decision that depends on the device. The rest of the package asks here, and names no kind of device."""
 
 import ctypes
 import os
 import platform
 import sys
+import time
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import psutil
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
+@dataclass(frozen=True)
+class Profile:
+    """The sizes that suit a kind of device."""
+
+    is_gpu: bool  # has memory of its own, and runs all of a layer's experts at once
+    token_budget: int
+    chunk_logits: int
+    attention_rows: int  # queries in a block of `blocked_attention`, over the heads that share a key
+    attention_scores: int  # in such a block
+    padded_rows: int  # in a batch of generation, for models that cannot be packed
+    sample_answer_tokens: int
+    timed_tokens: int  # enough to show the device's speed
+    usable_share: float  # of its memory; the operating system needs some of the host's
+    runtime_bytes: float  # the interpreter and libraries, or the GPU's context and workspaces
+    allocator_slack: float  # memory that is held, over memory in use
+    training_share: float  # of `product_rate`; measured on CPUs, and assumed for GPUs
+
+
+HOST = Profile(
+    is_gpu=False,
+    token_budget=2048,
+    chunk_logits=1 << 23,
+    attention_rows=256,
+    attention_scores=1 << 19,
+    padded_rows=64,
+    sample_answer_tokens=40,
+    timed_tokens=256,
+    usable_share=0.92,
+    runtime_bytes=0.75e9,
+    allocator_slack=1.15,
+    training_share=0.45,
+)
+GPU = Profile(
+    is_gpu=True,
+    token_budget=8192,
+    chunk_logits=1 << 26,
+    attention_rows=4096,
+    attention_scores=1 << 26,
+    padded_rows=256,
+    sample_answer_tokens=256,
+    timed_tokens=4096,
+    usable_share=0.98,
+    runtime_bytes=0.8e9,
+    allocator_slack=1.05,
+    training_share=0.35,
+)
+# Apple's GPU shares the host's memory, of which Metal lets a process have about three quarters.
+_PROFILES = {"cpu": HOST, "mps": replace(HOST, attention_rows=4096, attention_scores=1 << 24, usable_share=0.75)}
+
+
+def profile_of(device: torch.device) -> Profile:
+    return _PROFILES.get(device.type, GPU)
+
+
+def _backend(device: torch.device) -> Any:
+    return getattr(torch, device.type, None)
+
+
 def default_device() -> torch.device:
-    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+    kind = torch.accelerator.current_accelerator(check_available=True)
+    if kind is None:
+        return torch.device("cpu")
+    return torch.device(kind.type, _backend(kind).current_device() if profile_of(kind).is_gpu else 0)
+
+
+def has_gpu() -> bool:
+    return profile_of(default_device()).is_gpu
+
+
+def has_fast_kernels(device: torch.device) -> bool:
+    """Triton's bfloat16 products, flash attention and grouped products all start with sm80."""
+    capability = getattr(_backend(device), "get_device_capability", None) if profile_of(device).is_gpu else None
+    version = capability and capability(device)
+    return isinstance(version, tuple) and version >= (8, 0)
 
 
 def default_dtype(device: torch.device) -> torch.dtype:
     """bfloat16 where the hardware has it. Emulated, it is ten to a hundred times slower than float32."""
-    if device.type == "cuda":
-        return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float32
-    if device.type == "cpu":
-        features = torch.cpu.get_capabilities()
-        if any(features.get(name) for name in ("avx512_bf16", "amx_bf16")):
-            return torch.bfloat16
-    return torch.float32
+    if profile_of(device).is_gpu:
+        has_bfloat16 = _backend(device).is_bf16_supported(including_emulation=False)
+    else:
+        features = torch.cpu.get_capabilities() if device.type == "cpu" else {}
+        has_bfloat16 = any(features.get(name) for name in ("avx512_bf16", "amx_bf16"))
+    return torch.bfloat16 if has_bfloat16 else torch.float32
 
 
 def put_on(device: torch.device, values: np.ndarray | Tensor) -> Tensor:
     """Copy from the host without waiting for the device's queue."""
     tensor = torch.as_tensor(values)
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+    return tensor.pin_memory().to(device, non_blocking=True) if profile_of(device).is_gpu else tensor.to(device)
+
+
+def for_linear_algebra(tensor: Tensor) -> Tensor:
+    """On a device that has float64 and factorisations, which Apple's lacks."""
+    return tensor if profile_of(tensor.device).is_gpu else tensor.cpu()
+
+
+def without_cudnn_attention(device: torch.device) -> AbstractContextManager[object]:
+    """cuDNN builds a plan for each new shape, and nearly every pass has one."""
+    others = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+    return sdpa_kernel(others) if profile_of(device).is_gpu else nullcontext()
+
+
+def synchronize(device: torch.device) -> None:
+    _backend(device).synchronize()
+
+
+def product_rate(dtype: torch.dtype, device: torch.device) -> float:
+    """The best FLOP/s of a large square product."""
+    size = 8192 if profile_of(device).is_gpu else 1024
+    matrix, times = torch.ones(size, size, dtype=dtype, device=device), []
+    for _ in range(5):
+        synchronize(device)
+        start = time.perf_counter()
+        matrix @ matrix
+        synchronize(device)
+        times.append(time.perf_counter() - start)
+    return 2 * size**3 / min(times)
+
+
+def idle_gpus(device: torch.device) -> int:
+    """Those that are visible, if this process is the only one."""
+    is_alone = int(os.environ.get("WORLD_SIZE", 1)) == 1
+    return _backend(device).device_count() - 1 if is_alone and profile_of(device).is_gpu else 0
 
 
 def total_memory(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.get_device_properties(device).total_memory
-    return psutil.virtual_memory().total
+    """For this process. Those of one machine share the host's."""
+    if profile_of(device).is_gpu:
+        return _backend(device).get_device_properties(device).total_memory
+    return psutil.virtual_memory().total // _local_processes()
 
 
 def free_memory(device: torch.device) -> int:
-    if device.type == "cuda":
-        held_for_reuse = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + held_for_reuse
-    return psutil.virtual_memory().available // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    if profile_of(device).is_gpu:
+        backend = _backend(device)
+        return backend.mem_get_info(device)[0] + backend.memory_reserved(device) - backend.memory_allocated(device)
+    return psutil.virtual_memory().available // _local_processes()
+
+
+def _local_processes() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("WORLD_SIZE", 1))
 
 
 def peak_memory(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device)
+    if profile_of(device).is_gpu:
+        return _backend(device).max_memory_allocated(device)
     if sys.platform == "win32":
         return psutil.Process().memory_info().peak_wset
     import resource
@@ -71,6 +186,6 @@ def prepare_process() -> None:
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         from accelerate import PartialState
 
-        if not torch.cuda.is_available():
+        if not has_gpu():
             os.environ["ACCELERATE_USE_CPU"] = "true"
-        PartialState(cpu=not torch.cuda.is_available())
+        PartialState(cpu=not has_gpu())

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-_CHUNK_LOGITS = {"cpu": 1 << 23, "cuda": 1 << 26}
+from moe_ft.engine import hardware
+
 ChunkLoss = Callable[[Tensor, slice], Tensor]  # from a chunk's logits, and the rows that it covers
 
 
@@ -29,7 +30,7 @@ class Head:
         return self.logits(hidden).log_softmax(-1)
 
     def chunks(self, count: int) -> Iterator[slice]:
-        step = max(_CHUNK_LOGITS.get(self.weight.device.type, 1 << 25) // len(self.weight), 64)
+        step = max(hardware.profile_of(self.weight.device).chunk_logits // len(self.weight), 64)
         return (slice(start, start + step) for start in range(0, count, step))
 
     def cross_entropy(self, hidden: Tensor, targets: Tensor) -> Tensor:

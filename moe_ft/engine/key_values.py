@@ -6,6 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from moe_ft.engine.hardware import put_on
+
 
 class KeyValues:
     """Rows in use come first, so that attention reads a view. A pass either begins new rows, or extends all."""
@@ -36,8 +38,9 @@ class KeyValues:
         self.is_extending = True
 
     def _aim(self, *indices: np.ndarray) -> None:
-        self._rows, self.positions, self._nodes = torch.from_numpy(np.stack(indices)).to(self.device)
+        self._rows, self.positions, self._nodes = put_on(self.device, np.stack(indices))
         self._next_buffer = 0
+        self._visible: dict[int | None, Tensor] = {}
 
     def store(self, states: Tensor) -> Tensor:
         """Takes a pass's keys or values as (1, heads, nodes, size), and returns all of them for the rows in use."""
@@ -45,13 +48,16 @@ class KeyValues:
             self._buffers.append(states.new_zeros(self.most_rows, states.shape[1], self.most_length, states.shape[3]))
         buffer = self._buffers[self._next_buffer]
         self._next_buffer += 1
-        buffer[self._rows, :, self.positions] = states[0].transpose(0, 1)[self._nodes]
+        by_node = states[0].transpose(0, 1)
+        buffer[self._rows, :, self.positions] = by_node if self.is_extending else by_node[self._nodes]
         return buffer[: len(self.lengths), :, : max(self.lengths)]
 
     def visible(self, window: int | None) -> Tensor:
         """(rows, 1, 1, length): what each row's newest token may attend to."""
-        age = self.positions[:, None] - torch.arange(max(self.lengths), device=self.device)
-        return ((age >= 0) & (age < (window or self.most_length)))[:, None, None]
+        if window not in self._visible:
+            age = self.positions[:, None] - torch.arange(max(self.lengths), device=self.device)
+            self._visible[window] = ((age >= 0) & (age < (window or self.most_length)))[:, None, None]
+        return self._visible[window]
 
     def drop(self, ended: set[int]) -> list[int]:
         """Fill the gaps with the last rows. Returns each remaining row's earlier place."""
@@ -60,7 +66,7 @@ class KeyValues:
         movers = [row for row in range(count, len(self.lengths)) if row not in ended]
         if movers:
             length = max(self.lengths[row] for row in movers)
-            to, origin = torch.tensor([gaps, movers], device=self.device)
+            to, origin = put_on(self.device, np.array([gaps, movers]))
             for buffer in self._buffers:
                 buffer[to, :, :length] = buffer[origin, :, :length]
         fillers = dict(zip(gaps, movers, strict=True))

@@ -7,14 +7,13 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 from moe_ft import compat
-from moe_ft.engine.attention import PACKED_NAMES
 from moe_ft.engine.batch import BATCH_KWARG
 
 
 @contextmanager
-def packed_attention(config: PreTrainedConfig) -> Iterator[None]:
+def own_attention(config: PreTrainedConfig, names: dict[str, str]) -> Iterator[None]:
     stock = compat.attention_implementation(config)
-    compat.set_attention_implementation(config, PACKED_NAMES[stock])
+    compat.set_attention_implementation(config, names[stock])
     try:
         yield
     finally:

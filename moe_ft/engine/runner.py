@@ -1,7 +1,7 @@
 """Runs examples through a model and returns final hidden states. Training, retention and evaluation all use it."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
 
 import torch
@@ -9,17 +9,21 @@ from torch import Tensor, nn
 
 from moe_ft import compat, ranks
 from moe_ft.anatomy.layers import ModelLike, decoder_layers, device_of, find_layers, has_experts, stock_model, unwrapped
-from moe_ft.engine.attention import PACKED_NAMES, NotPackable
+from moe_ft.engine import hardware
+from moe_ft.engine.attention import PACKED_NAMES, PADDED_NAMES, NotPackable
 from moe_ft.engine.batch import BATCH_KWARG, Batch, make_batch, split_by_budget
+from moe_ft.engine.fusion import fused_layers
 from moe_ft.engine.head import Head
 from moe_ft.engine.key_values import KeyValues
-from moe_ft.engine.packing import packed_attention, skipping_unread_tokens
+from moe_ft.engine.packing import own_attention, skipping_unread_tokens
 from moe_ft.engine.state import Traits, as_running_batch, state_of, token_budget_of
 from moe_ft.errors import UserError
 from moe_ft.example import Example
 from moe_ft.progress import BACKWARD_WORK, count_work, track
 
 _PROBE_LOGITS = (0.25, 4.0, 64.0, 2.0**20)
+_ATTENDING = {"full_attention", "sliding_attention"}
+_CAUSAL = {"full_attention", "attention", "linear_attention", "mamba", "conv", "moe", "mlp"}  # layers that need no mask
 State = Callable[[], AbstractContextManager[object]]
 
 
@@ -34,12 +38,14 @@ class Runner:
         self.device = device_of(self.model)
         self.share_prefixes = True
         self._config = self.model.config.get_text_config()
-        self._attention = compat.attention_implementation(self._config).removeprefix("moe_ft_")
-        known, key = state_of(self.model).traits, (self._attention, len(self.model.get_output_embeddings().weight))
+        self._attention = compat.attention_implementation(self._config).removeprefix("moe_ft_").removeprefix("padded_")
+        self._state = state_of(self.model)
+        known, key = self._state.traits, (self._attention, len(self.model.get_output_embeddings().weight))
         if key not in known:
             with self.inference():
                 self.traits = self._probe_logits()
                 self._probe_packing()
+                self._probe_padding()
             known[key] = self.traits
         self.traits = known[key]
 
@@ -53,17 +59,20 @@ class Runner:
 
     @contextmanager
     def packing(self) -> Iterator[None]:
-        """Let the model take packed batches. Under activation checkpointing, this must span the backward pass too."""
-        if not self.traits.packs or self._is_packing:
+        """Let the model take the engine's batches. Under activation checkpointing, this must span the backward pass."""
+        if self._state.is_packing:
             yield
             return
-        last = self.traits.last_layer
-        with packed_attention(self._config), skipping_unread_tokens(self.model, *last) if last else nullcontext():
+        with ExitStack() as stack:
+            stack.enter_context(compat.temporarily(self._state, is_packing=True))
+            stack.enter_context(hardware.without_cudnn_attention(self.device))
+            if self.traits.packs or self.traits.pads_without_mask:
+                stack.enter_context(own_attention(self._config, PACKED_NAMES if self.traits.packs else PADDED_NAMES))
+            if self.traits.last_layer:
+                stack.enter_context(skipping_unread_tokens(self.model, *self.traits.last_layer))
+            if hardware.has_fast_kernels(self.device):
+                stack.enter_context(fused_layers(self.model))
             yield
-
-    @property
-    def _is_packing(self) -> bool:
-        return compat.attention_implementation(self._config) in PACKED_NAMES.values()
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -122,18 +131,24 @@ class Runner:
         if labelled_only and batch.groups:
             nothing = torch.zeros_like(batch.uses, dtype=torch.bool)
             batch.needed = nothing.index_fill(0, batch.predictors, True).unsqueeze(1)
-        is_repeated = self.model.training and self.model.is_activation_checkpointing and torch.is_grad_enabled()
-        assert self._is_packing or not (batch.groups and is_repeated), "hold `packing` until the backward pass is done"
+        is_repeated = torch.is_grad_enabled() and self.model.is_activation_checkpointing
+        assert self._state.is_packing or not is_repeated, "hold `packing` until the backward pass is done"
         head_hook = self.model.get_output_embeddings().register_forward_pre_hook(intercept)
         with head_hook, self.packing(), as_running_batch(batch):
-            extra = {BATCH_KWARG: batch} if batch.groups else {}
-            logits = (through or self.model)(**batch.inputs, **extra, output_router_logits=False).logits
+            logits = (through or self.model)(**self._inputs(batch), output_router_logits=False).logits
         count_work(len(batch.uses) * (BACKWARD_WORK if torch.is_grad_enabled() else 1))
         assert final_states is not None and head is not None
         hidden = final_states.flatten(0, 1).index_select(0, batch.predictors)
         if ranks.world_size() > 1 and logits.requires_grad:
             hidden = hidden + 0 * logits.sum().to(hidden.dtype)  # DDP and FSDP wait for a gradient on the output
         return hidden, head
+
+    def _inputs(self, batch: Batch) -> dict[str, object]:
+        batch.keeps_stock_attention = self._state.keeps_stock_attention
+        attention = compat.attention_implementation(self._config)
+        if attention in PADDED_NAMES.values():  # padding comes last in a row, where no real token attends to it
+            return batch.inputs | {BATCH_KWARG: batch, "attention_mask": None}
+        return batch.inputs | ({BATCH_KWARG: batch} if batch.groups else {})
 
     def _head_of(self, module: nn.Linear) -> Head:
         def kept(tensor: Tensor) -> Tensor:
@@ -178,13 +193,13 @@ class Runner:
 
         def known(_: nn.Module, __: object, output: Tensor) -> Tensor:
             output = torch.zeros_like(output, dtype=torch.float32)
-            output[..., :4] = torch.tensor(_PROBE_LOGITS)
+            output[..., :4] = torch.tensor(_PROBE_LOGITS, device=output.device)
             return output
 
         with self.model.get_output_embeddings().register_forward_hook(known):
             ids = torch.ones(1, 2, dtype=torch.long, device=self.device)
             logits = self.model(input_ids=ids, use_cache=False, output_router_logits=False).logits
-        seen, fed = logits[0, 0, :4].double().cpu(), torch.tensor(_PROBE_LOGITS).double()
+        seen, fed = logits[0, 0, :4].cpu().double(), torch.tensor(_PROBE_LOGITS).double()
         gains = seen / fed
         if gains[-1] < 0.5 * gains[0]:  # the largest logit fell far short, so it shows the cap
             cap = float(seen[-1])
@@ -197,11 +212,23 @@ class Runner:
             raise UserError(f"moe_ft does not know how {self.model.config.model_type} transforms its logits.")
         return Traits(scale, cap, logits.shape[-1])
 
+    def _has_only(self, layer_types: set[str]) -> bool:
+        own_types = set(getattr(self._config, "layer_types", None) or ())
+        return own_types <= layer_types and self._attention in PACKED_NAMES and has_experts(self.model)
+
+    def _probe_padding(self) -> None:
+        """Do without a mask only if that leaves the states of padded rows as they are."""
+        if self.traits.packs or not self._has_only(_CAUSAL) or getattr(self._config, "sliding_window", None):
+            return
+        batch = self.batch([Example.of(range(3, 11)), Example.of(range(11, 16))])
+        masked, _ = self.forward(batch)
+        with own_attention(self._config, PADDED_NAMES), suppress(NotPackable):
+            unmasked, _ = self.forward(batch)
+            self.traits = replace(self.traits, pads_without_mask=_are_alike(unmasked, masked))
+
     def _probe_packing(self) -> None:
         """Pack only if an example's states survive a neighbour made of NaNs, and equal its states when alone."""
-        layer_types = set(getattr(self._config, "layer_types", None) or ())
-        only_attends = layer_types <= {"full_attention", "sliding_attention"}
-        if self._attention not in PACKED_NAMES or not only_attends or not has_experts(self.model):
+        if not self._has_only(_ATTENDING):
             return
         examples = [Example.of(range(3, 6)), Example.of(range(6, 11))]
 
@@ -221,7 +248,7 @@ class Runner:
         last_name, last_decoder = decoder_layers(self.model)[-1]
         last_moe = find_layers(self.model)[-1]
         with (
-            packed_attention(self._config),
+            own_attention(self._config, PACKED_NAMES),
             self.model.get_input_embeddings().register_forward_hook(poison),
             last_decoder.register_forward_hook(count_call),
         ):
@@ -229,8 +256,12 @@ class Runner:
                 both, _ = self.forward(batch)
             except NotPackable:
                 return
-        packed = both[examples[0].label_count :]
-        if (packed.float() - alone.float()).norm() < 0.2 * alone.float().norm():
+        if _are_alike(both[examples[0].label_count :], alone):
             ends_in_experts = last_layer_calls == 1 and last_moe.decoder is last_decoder
             last_layer = (last_name, last_moe.experts_name) if ends_in_experts else None
             self.traits = replace(self.traits, packs=True, last_layer=last_layer, cached_bytes=memory.bytes_per_token)
+
+
+def _are_alike(states: Tensor, reference: Tensor) -> bool:
+    """Loosely, since rounding may change a router's pick."""
+    return bool((states.float() - reference.float()).norm() < 0.2 * reference.float().norm())

@@ -11,8 +11,7 @@ from torch import nn
 
 from moe_ft.anatomy.layers import ModelLike, device_of, stock_model
 from moe_ft.engine.batch import Batch
-
-_DEFAULT_TOKEN_BUDGETS = {"cpu": 2048, "cuda": 8192}
+from moe_ft.engine.hardware import profile_of
 
 
 @dataclass(frozen=True)
@@ -23,6 +22,7 @@ class Traits:
     logit_cap: float | None
     vocabulary: int
     packs: bool = False
+    pads_without_mask: bool = False  # it cannot be packed, but takes the engine's attention on padded rows
     last_layer: tuple[str, str] | None = None  # the last decoder layer and its experts, if they run once and last
     cached_bytes: int = 0  # of a token's keys and values, if the model packs
 
@@ -30,6 +30,8 @@ class Traits:
 @dataclass
 class ModelState:
     token_budget: int | None = None
+    keeps_stock_attention: bool = False  # the user named an implementation
+    is_packing: bool = False  # inside `Runner.packing`
     folder: Path | None = None  # that `load_model` read it from
     traits: dict[tuple[str, int], Traits] = field(default_factory=dict)  # by attention and by the head's size
 
@@ -42,13 +44,9 @@ def state_of(model: ModelLike) -> ModelState:
     return _states.setdefault(stock_model(model), ModelState())
 
 
-def default_token_budget(device_type: str) -> int:
-    return _DEFAULT_TOKEN_BUDGETS.get(device_type, _DEFAULT_TOKEN_BUDGETS["cpu"])
-
-
 def token_budget_of(model: ModelLike) -> int:
     """Most tokens in one pass through this model, whoever runs it."""
-    return state_of(model).token_budget or default_token_budget(device_of(model).type)
+    return state_of(model).token_budget or profile_of(device_of(model)).token_budget
 
 
 def set_token_budget(model: ModelLike, tokens: int | None) -> None:

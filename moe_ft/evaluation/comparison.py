@@ -189,7 +189,7 @@ def rounding_floor(base: Runner, examples: Sequence[Example]) -> float:
 
     def nudge(_: nn.Module, __: object, embeddings: Tensor) -> Tensor:
         signs = 1 - 2 * (torch.arange(embeddings.shape[-1], device=embeddings.device) % 2)
-        return (embeddings.double() * (1 + signs.double() * torch.finfo(embeddings.dtype).eps / 2)).to(embeddings.dtype)
+        return torch.addcmul(embeddings, embeddings, signs.to(embeddings), value=torch.finfo(embeddings.dtype).eps / 2)
 
     total = 0.0
     with base.inference():

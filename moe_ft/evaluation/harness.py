@@ -12,6 +12,7 @@ from moe_ft.data.documents.material import Item
 from moe_ft.data.encoder import Encoder
 from moe_ft.data.examples import Examples
 from moe_ft.data.inputs import own_inputs
+from moe_ft.engine import hardware
 from moe_ft.engine.runner import Runner
 from moe_ft.errors import first_line
 from moe_ft.evaluation.answers import decode, generate_answers, habits, split_example
@@ -31,11 +32,10 @@ from moe_ft.routing.usage import shares
 NEW_DOMAIN = "new domain"
 _WORST_EXAMPLES = 8
 _SHOWN_CHARACTERS = 600
-_SAMPLE_ANSWER_TOKENS = {"cpu": 40, "cuda": 256}
 
 
 def hit_rates(counts: Tensor) -> HitRates:
-    return shares(counts).double().round(decimals=5).tolist()
+    return shares(counts).cpu().double().round(decimals=5).tolist()
 
 
 @dataclass
@@ -60,7 +60,7 @@ class Harness:
         """For `progress.phases`. Both models run everything."""
         measured = [example for examples in self.original.values() for example in measured_part(examples, self.tokens)]
         tokens = sum(map(len, measured)) + (int(self.new.lengths.sum()) if self.new else 0)
-        answers = 2 * self.sample_answers * _SAMPLE_ANSWER_TOKENS["cpu"] * DECODING_WORK
+        answers = 2 * self.sample_answers * hardware.HOST.sample_answer_tokens * DECODING_WORK
         return 2 * (tokens + answers) + work_of(self.skill_requests) + len(self.quiz) * WORK_OF_A_QUESTION
 
     def run(self, base: Runner, tuned: Runner) -> Report:
@@ -131,7 +131,7 @@ class Harness:
         if not chosen:
             return {}
         prompts, references = zip(*(split_example(example) for _, example in chosen), strict=True)
-        limit = min(2 * max(map(len, references)), _SAMPLE_ANSWER_TOKENS.get(tuned.device.type, 40))
+        limit = min(2 * max(map(len, references)), hardware.profile_of(tuned.device).sample_answer_tokens)
         before, after = (generate_answers(runner, self.encoder, prompts, limit) for runner in (base, tuned))
         rows: list[AnswerRow] = [
             {

@@ -225,6 +225,7 @@ class WarmUp:
         losses = []
         with ExitStack() as stack:
             stack.enter_context(self.runner.evaluating())
+            stack.enter_context(self.runner.packing())
             if not self.replay:
                 for layer in self.active:
                     stack.enter_context(layer.experts.register_forward_pre_hook(partial(_force_new_experts, layer)))

@@ -7,18 +7,17 @@ from typing import Literal
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 from torch.utils.hooks import RemovableHandle
 
 from moe_ft import compat
 from moe_ft.anatomy.layers import LayerForward, MoELayer, decoder_layers, device_of, owner_of
-from moe_ft.engine.experts import Adaptation, adapted, run_experts, use_fast_experts
+from moe_ft.engine.experts import Adaptation, LowRank, adapted, run_experts, use_fast_experts
+from moe_ft.engine.low_rank import add_low_rank
 from moe_ft.overlay.tensors import Overlay
 from moe_ft.ranks import is_sharded_tensor
 
 # `grown` is the base model with routers that also score the plug-in experts, which warm-up needs.
 Mode = Literal["on", "off", "grown"]
-_RANK_STEP = 8  # the grouped product needs rows of whole 16-byte words
 
 
 def in_use(tensor: Tensor) -> Tensor:
@@ -168,27 +167,21 @@ class OverlayHooks:
         if self.mode != "on":
             return output
         config = self.overlay.config
-        a, b = (self.overlay.tensor(piece, name).to(output.dtype) for piece in ("lora_a", "lora_b"))
-        code = F.linear(args[0].reshape(-1, a.shape[1]).to(a.dtype), a)
-        scale = config.lora_alpha / config.lora_rank
-        return torch.addmm(output.reshape(-1, len(b)), code, b.T, alpha=scale).view_as(output)
+        a, b = (self.overlay.tensor(piece, name) for piece in ("lora_a", "lora_b"))
+        return add_low_rank(output, args[0], a, b, config.lora_alpha / config.lora_rank)
 
-    def _expert_low_rank(self, layer: MoELayer) -> tuple[Tensor, ...] | None:
+    def _expert_low_rank(self, layer: MoELayer) -> LowRank | None:
         config = self.overlay.config
         experts = config.lora_experts.get(layer.index)
         if self.mode != "on" or not experts:
             return None
-        factors: list[Tensor] = []
-        for name in layer.expert_names[:2]:
-            a, b = self.overlay.tensor("lora_a", name), self.overlay.tensor("lora_b", name)
-            b = b * (config.lora_alpha / config.lora_rank)
-            if padding := -config.lora_rank % _RANK_STEP:
-                a, b = F.pad(a, (0, 0, 0, padding)), F.pad(b, (0, padding))
-            factors += [a, b]
+        factors = [
+            self.overlay.tensor(piece, name) for name in layer.expert_names[:2] for piece in ("lora_a", "lora_b")
+        ]
         if len(experts) < layer.num_experts:
             ids = self._index(experts, factors[0].device)
             factors = [for_all_experts(factor, ids, layer.num_experts) for factor in factors]
-        return tuple(factors)
+        return LowRank(tuple(factors), config.lora_alpha / config.lora_rank)
 
     def _experts(
         self, layer: MoELayer, stock_forward: Callable[..., Tensor], hidden: Tensor, index: Tensor, weights: Tensor

@@ -15,7 +15,7 @@ from moe_ft.example import Example, shared_length, take_tokens
 MIN_REPLAY_TOKENS, MAX_REPLAY_TOKENS = 10_000, 500_000
 _REPLAY_SHARE = 0.04
 # Anchor tokens over the run: a share of the training tokens, but short runs can afford more.
-_ANCHOR_SHARE, _SHORT_RUN_ANCHOR_TOKENS = 0.15, 10_000
+ANCHOR_SHARE, _SHORT_RUN_ANCHOR_TOKENS = 0.15, 10_000
 MIN_PASS_TOKENS = 192  # below this a pass costs more in reading weights than in arithmetic
 _PREFIX_SAMPLE = 64
 _PROBE_SHARE, _FEWEST_PROBE_EXAMPLES, _MOST_PROBE_TOKENS = 0.15, 8, 65_536
@@ -68,7 +68,7 @@ class Job:
     @property
     def anchor_tokens(self) -> float:
         wanted = max(self.tokens / 2, self.steps * MIN_PASS_TOKENS)  # a pass at every step
-        return max(_ANCHOR_SHARE * self.tokens, min(_SHORT_RUN_ANCHOR_TOKENS, wanted))
+        return max(ANCHOR_SHARE * self.tokens, min(_SHORT_RUN_ANCHOR_TOKENS, wanted))
 
     @property
     def some_examples(self) -> Examples:

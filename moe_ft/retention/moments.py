@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from moe_ft import ranks
+from moe_ft.engine.hardware import for_linear_algebra
 
 SKETCH_WIDTH = 1024  # twice the axes that are wanted of it
 
@@ -33,7 +34,7 @@ class SecondMoments:
 
     def spectrum(self) -> tuple[Tensor, Tensor]:
         """Rising variances and their axes, over the rows of all ranks."""
-        sums = ranks.summed(self.sums)
+        sums = for_linear_algebra(ranks.summed(self.sums))
         if self.is_exact:
             return torch.linalg.eigh(sums)
         sums = sums.double()

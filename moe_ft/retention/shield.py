@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from moe_ft.engine.hardware import for_linear_algebra
 from moe_ft.engine.state import running_batch
 from moe_ft.example import Example
 from moe_ft.retention.lora_pairs import LoraPair
@@ -32,7 +33,7 @@ class Damper:
 
     @classmethod
     def fit(cls, moments: SecondMoments) -> "Damper":
-        variances, axes = moments.spectrum()
+        variances, axes = (part.to(moments.sums.device) for part in moments.spectrum())
         keep = min(MAX_AXES, len(axes) // 2)
         return cls(axes[:, -keep:].contiguous(), variances[-keep:].clamp(min=1e-7 * float(variances[-1]) + 1e-20))
 
@@ -46,7 +47,7 @@ class Damper:
         """Random rows `a`, turned into the directions where `new` inputs are largest relative to replay."""
         new = new.to(a)
         even = self(F.normalize(new, dim=1))  # so that no single token decides a direction
-        axes = torch.linalg.eigh(even.T @ even).eigenvectors[:, -max(_AIMED_AXES, 2 * rank) :]
+        axes = torch.linalg.eigh(for_linear_algebra(even.T @ even)).eigenvectors[:, -max(_AIMED_AXES, 2 * rank) :].to(a)
         directions, mix = self(axes.T), a @ axes
         codes = new @ directions.T
         sizes = ((mix @ (codes.T @ codes / len(new))) * mix).sum(-1, keepdim=True).sqrt()

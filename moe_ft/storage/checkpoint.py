@@ -25,7 +25,7 @@ from moe_ft.compat import (
 from moe_ft.errors import UserError
 from moe_ft.files import PathLike
 from moe_ft.storage.repository import commit_of, config_folder, download, read_config, take_quantization, weight_files
-from moe_ft.storage.stacks import QuantizedStack, expand_fp8, expand_mxfp4
+from moe_ft.storage.stacks import MXFP4, QuantizedStack, byte_coding, expand_fp8, expand_mxfp4
 
 _EXPERT_NUMBER = re.compile(r"\.experts\.\d+\.")
 
@@ -53,6 +53,7 @@ class Checkpoint:
         self.files = self._list_files()
         self.groups: dict[str, Group] = {}  # by name in memory
         self.extra_keys: list[str] = []  # on disk but not loaded, such as multi-token-prediction heads
+        self._is_aligned: dict[torch.Size, bool] = {}  # whether FP8 stacks of a shape can stay as they are
         self._match_keys()
 
     def _list_files(self) -> dict[str, Path]:
@@ -123,7 +124,12 @@ class Checkpoint:
 
     @property
     def _expand_fp8(self) -> Callable[[Tensor, Tensor, torch.dtype], Tensor]:
-        return partial(expand_fp8, block=self.quantization.get("weight_block_size") or (128, 128))
+        return partial(expand_fp8, block=self._fp8_block)
+
+    @property
+    def _fp8_block(self) -> tuple[int, int]:
+        rows, columns = self.quantization.get("weight_block_size") or (128, 128)
+        return rows, columns
 
     def read_key(self, key: str) -> Tensor:
         """A tensor by its name on disk, expanded if it is quantised there."""
@@ -153,11 +159,19 @@ class Checkpoint:
         key = self.groups[name].keys[0][0]
         if f"{key}_blocks" in self.files:
             codes, scales = self._raw(f"{key}_blocks").clone(), self._raw(f"{key}_scales").clone()
-            return QuantizedStack(codes, scales, expand_mxfp4, self.read(name), transposed)
-        if f"{key}_scale_inv" in self.files and not transposed:
+            found = torch.Size((len(codes), 2 * codes.shape[2:].numel(), codes.shape[1]))
+            stack = QuantizedStack(codes, scales, expand_mxfp4, MXFP4, found, transposed)
+        elif f"{key}_scale_inv" in self.files and not transposed:
+            codes = self._convert(name, self._raw)
             scales = self._convert(name, lambda key: self._raw(f"{key}_scale_inv"))
-            stack = QuantizedStack(self._convert(name, self._raw), scales, self._expand_fp8, self.read(name), False)
+            coding = byte_coding(codes.dtype, self._fp8_block)
+            stack = QuantizedStack(codes, scales, self._expand_fp8, coding, codes.shape, False)
             # Joining gate and up keeps their scale blocks aligned only if they end on a block's border.
-            if torch.equal(stack.matrices(0, torch.bfloat16), self.read(name)[0]):
-                return stack
-        return None
+            if codes.shape not in self._is_aligned:
+                self._is_aligned[codes.shape] = torch.equal(stack.matrices(0, torch.bfloat16), self.read(name)[0])
+            if not self._is_aligned[codes.shape]:
+                return None
+        else:
+            return None
+        stack.sample = stack.decoded_sample()
+        return stack

@@ -18,6 +18,7 @@ from moe_ft.data.files import file_parts
 from moe_ft.data.layouts import recognise
 from moe_ft.data.rows import Part, Row, numbered
 from moe_ft.data.sources import Source, Splits, open_source
+from moe_ft.engine.hardware import profile_of
 from moe_ft.engine.runner import Runner
 from moe_ft.errors import UserError
 from moe_ft.example import Example
@@ -32,7 +33,6 @@ MAX_CHARACTERS = 50_000_000
 _CHARACTERS_A_STATEMENT = 90
 _WORK_OF_A_QUESTION = 110  # with its answer, and its share of the passage and the restatement
 _ROWS_SEARCHED = 200  # of each file, for material
-_TIMED_TOKENS = {"cpu": 256, "cuda": 4096}
 
 
 class Course:
@@ -195,7 +195,7 @@ def _holds_material(part: Part) -> bool:
 
 
 def _seconds_a_token(runner: Runner) -> float:
-    tokens = min(_TIMED_TOKENS.get(runner.device.type, 256), runner.token_budget)
+    tokens = min(profile_of(runner.device).timed_tokens, runner.token_budget)
     rows = [Example.of(range(start, start + 32)) for start in range(3, 3 + max(tokens // 32, 1))]
     runner.share_prefixes, started = False, time.perf_counter()
     runner.mean_loss(rows)

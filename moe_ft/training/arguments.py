@@ -14,6 +14,7 @@ from transformers.utils import is_torch_bf16_gpu_available
 
 from moe_ft import compat
 from moe_ft.compat import AcceleratorConfig
+from moe_ft.engine import hardware
 from moe_ft.errors import UserError
 from moe_ft.settings import (
     TrainerOptions,
@@ -68,6 +69,7 @@ class MoETrainingArguments(TrainerOptions, TrainingArguments):
 
     # Flags that came from a run.yaml. It lists every setting, used or not, so one without effect is no mistake.
     recorded_flags = frozenset[str]()
+    open_flags = frozenset[str]()  # that the command line leaves to the run, to lower if it would not fit
 
     if TYPE_CHECKING:
         output_dir: str = ""  # transformers replaces None with a default
@@ -157,7 +159,7 @@ class MoETrainingArguments(TrainerOptions, TrainingArguments):
         self.template_date = self.template_date or datetime.date.today().isoformat()
         if int(os.environ.get("WORLD_SIZE", 1)) == 1:
             self.ddp_backend: str | None = None  # accelerate would look for other processes
-        elif not torch.cuda.is_available():
+        elif not hardware.has_gpu():
             self.use_cpu = True  # or each launched process would train alone
 
     def _check_hardware(self) -> None:

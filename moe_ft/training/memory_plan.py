@@ -2,28 +2,29 @@
 
 from dataclasses import dataclass, replace
 
-import torch
-from transformers import PreTrainedConfig
-
-from moe_ft import compat, ranks
-from moe_ft.anatomy.layers import decoder_layers, device_of, dtype_of, linear_roles, named_tensors, owner_of
+from moe_ft import ranks
+from moe_ft.anatomy.layers import device_of, dtype_of, named_tensors
 from moe_ft.engine import hardware
-from moe_ft.engine.state import default_token_budget, set_token_budget
+from moe_ft.engine.generation.continuous import CACHED_BUDGETS
+from moe_ft.engine.state import set_token_budget
 from moe_ft.overlay.model import OverlayModel
-from moe_ft.overlay.tensors import Overlay
+from moe_ft.retention.job import ANCHOR_SHARE
+from moe_ft.routing.capture import CAPTURE_BYTES
 from moe_ft.training.arguments import MoETrainingArguments
+from moe_ft.training.shapes import LayerValues, Shapes
 
 GB = 1e9
-USABLE = {"cpu": 0.92, "cuda": 0.98}  # of the memory; the operating system needs its share of a CPU's
-_RUNTIME_BYTES = {"cpu": 0.75 * GB, "cuda": 1.0 * GB}  # the interpreter and libraries, or the CUDA context
-_LOGIT_BYTES = {"cpu": 0.17 * GB, "cuda": 1.1 * GB}  # a chunk of logits, its softmax and their gradients
-_ALLOCATOR_SLACK = 1.15
 _MIN_BUDGET = 256
+# Float32 tensors the size of a chunk of logits, at the worst moment.
+_LOGIT_COPIES = {"loss": 3.5, "anchor": 5, "report": 5}
+_SHIELD_COPIES = 0.65  # the share of LoRA that the shield copies in each step
+_SAMPLE_TOKENS = 256  # about the longest of replay, with its prompt
+_FACTORISING_BYTES = 0.2 * GB
 
 
 @dataclass(frozen=True)
 class Workload:
-    device: str
+    profile: hardware.Profile
     float_bytes: int
     expert_bytes: float  # of each frozen expert weight
     tokens: int  # in one pass
@@ -32,113 +33,145 @@ class Workload:
     retention: bool = False
     shards: int = 1
     longest: int = 0  # tokens in one example
+    overlay_shards: int = 1  # above 1 where whole layers train, and are sharded as the base is
 
 
 @dataclass(frozen=True)
-class Shapes:
-    """Parameter counts of a model with its overlay."""
+class Footprint:
+    """Bytes on each device."""
 
-    dense: int
-    experts: int
-    active: int
-    trainable: int
-    copied: int  # trainable outside the experts, which the forward pass casts
-    saved_per_token: int  # in one layer: values in the model's type that the backward pass needs
-    saved_float32_per_token: int
-    trained_layers: int
-    hidden: int
-    layer_experts: int
-    cached_per_token: int  # keys and values, over all layers
-    captures: int  # kinds of activation that retention keeps
-    score_heads: int  # heads whose attention scores exist in full, for want of a fused kernel
+    shapes: Shapes
+    work: Workload
 
-    @classmethod
-    def of(cls, overlay: Overlay) -> "Shapes":
-        base, layers, config = overlay.base, overlay.layers, overlay.base.config.get_text_config()
-        names = {name for layer in layers for name in layer.expert_names}
-        experts = sum(getattr(*owner_of(base, name)).shape.numel() for name in names)
-        dense = sum(tensor.numel() for name, tensor in base.named_parameters() if name not in names)
-        last = layers[-1]
-        up = getattr(last.experts, last.expert_tensors[0]).shape[2 if last.experts.is_transposed else 1]
-        linear_outputs = sum(getattr(*owner_of(base, name)).shape[0] for name in linear_roles(base, [last.index]))
-        hidden, decoders = config.hidden_size, decoder_layers(base)
-        trained = [name for _, name, tensor in overlay.items() if tensor.requires_grad]
-        is_trained = [any(name.startswith(f"{prefix}.") for name in trained) for prefix, _ in decoders]
-        lowest = is_trained.index(True) if any(is_trained) else 0
-        capturing = [count for count in (overlay.config.new_experts, overlay.config.lora_rank) if count]
-        return cls(
-            dense=dense,
-            experts=experts,
-            active=dense + experts * last.top_k // last.num_experts,
-            trainable=sum(tensor.numel() for _, _, tensor in overlay.items() if tensor.requires_grad),
-            copied=sum(tensor.numel() for piece, _, tensor in overlay.items() if piece == "copy"),
-            saved_per_token=last.top_k * up + 2 * hidden + linear_outputs,
-            saved_float32_per_token=2 * hidden,
-            trained_layers=len(decoders) - lowest,
-            hidden=hidden,
-            layer_experts=experts // len(layers),
-            cached_per_token=sum(map(_cached_values, config.per_layer_config)),
-            captures=len(capturing),
-            score_heads=0 if compat.supports_sdpa(base) else config.per_layer_config[-1].num_attention_heads,
-        )
-
-    def training(self, work: Workload) -> dict[str, float]:
-        """Bytes on each device."""
+    def training(self) -> dict[str, float]:
+        shapes, work = self.shapes, self.work
         return {
-            "weights": (self.dense * work.float_bytes + self.experts * work.expert_bytes) / work.shards,
-            "overlay and gradients": self.trainable * 8,
-            "optimiser": self.trainable * _optimizer_bytes(work.optimizer),
-            "activations": self._activations(work),
-            "retention": 0.5 * GB * self.captures if work.retention else 0.0,
-            "runtime": _RUNTIME_BYTES.get(work.device, GB),
+            "weights": self._weights,
+            "overlay and gradients": 2 * self._overlay,
+            "optimiser": self._overlay / 4 * optimizer_bytes(work.optimizer),
+            "activations": max(
+                self._activations(), _SHIELD_COPIES * self._overlay * bool(shapes.axes * work.retention)
+            ),
+            "retention": self._retention,
+            "runtime": work.profile.runtime_bytes,
         }
 
-    def _activations(self, work: Workload) -> float:
-        saved = work.tokens * (self.saved_per_token * work.float_bytes + self.saved_float32_per_token * 4)
-        scores_and_softmax = 2 * work.tokens * work.longest * self.score_heads * work.float_bytes
-        per_layer = saved + scores_and_softmax
+    def peaks(self, memory: float) -> dict[str, float]:
+        """Of each phase of a run."""
+        shapes, work = self.shapes, self.work
+        held = self._weights + self._overlay + work.profile.runtime_bytes
+        # A tensor is read in pieces, joined and copied. On a GPU, only quantising needs room beside the weights.
+        copies = 3 if not work.profile.is_gpu else 1.5 * (work.expert_bytes < 2)
+        peaks = {"loading": held - self._overlay + copies * 2 * shapes.largest_tensor}
+        if work.retention:
+            peaks["sampling"] = held + self._sampling(max(memory - held, 0))
+            reading = 4 * shapes.moments + max(self._inference(), _FACTORISING_BYTES)
+            peaks["reading replay"] = held + reading + self._captured_routers
+        peaks["training"] = sum(self.training().values())
+        peaks["report"] = held + self._retention + max(self._inference(), self._logits("report")) + 2 * self._states
+        return peaks
+
+    def fits(self, memory: float) -> bool:
+        return max(self.peaks(memory).values()) <= self.work.profile.usable_share * memory
+
+    def tokens_a_second(self, product_rate: float) -> float:
+        """Of training on each device, given its FLOP/s in a large product."""
+        shapes, work = self.shapes, self.work
+        forward = 2 * (shapes.active + shapes.attending * work.longest)
+        trained_share = len(shapes.layers) / shapes.depth
+        # Going backward takes as much again for the inputs' gradients, and for those of whole matrices that train.
+        passes = 1 + trained_share * (1 + work.checkpointing + (shapes.copied > shapes.dense / 2))
+        with_anchor = 1 + ANCHOR_SHARE * work.retention
+        return work.profile.training_share * product_rate / (forward * passes * with_anchor)
+
+    def serving(self) -> dict[str, float]:
+        """In bfloat16."""
+        shapes, tokens = self.shapes, self.work.tokens
+        return {
+            "weights x 1.2": (shapes.dense + shapes.experts) * 2 * 1.2,
+            "activations": tokens * shapes.layers[-1].kept * 2,
+            "KV cache": tokens * shapes.cached_per_token * 2,
+        }
+
+    @property
+    def _weights(self) -> float:
+        work = self.work
+        whole = self.shapes.dense * work.float_bytes + self.shapes.experts * work.expert_bytes
+        # The head and two layers are gathered at once.
+        gathered = self.shapes.vocabulary * self.shapes.hidden * 2 * work.float_bytes + 2 * whole / self.shapes.depth
+        return whole if work.shards == 1 else min(whole / work.shards + gathered, whole)
+
+    @property
+    def _overlay(self) -> float:
+        return 4 * self.shapes.trainable / self.work.overlay_shards
+
+    @property
+    def _captured_routers(self) -> float:
+        return CAPTURE_BYTES * self.shapes.routers_captured
+
+    @property
+    def _retention(self) -> float:
+        return 4 * self.shapes.axes + self._captured_routers if self.work.retention else 0.0
+
+    @property
+    def _states(self) -> float:
+        return self.work.tokens * self.shapes.hidden * self.work.float_bytes
+
+    def _logits(self, use: str) -> float:
+        chunk = min(self.work.profile.chunk_logits, self.work.tokens * self.shapes.vocabulary)
+        return 4 * chunk * _LOGIT_COPIES[use]
+
+    def _kept(self, layer: LayerValues) -> float:
+        work = self.work
+        float32 = layer.kept_float32 + (0 if work.profile.is_gpu else layer.kept_unless_fused)
+        return work.tokens * ((layer.kept + layer.scores * work.longest) * work.float_bytes + 4 * float32)
+
+    def _passing(self) -> float:
+        """On a CPU, experts run one at a time."""
+        if not self.work.profile.is_gpu:
+            return max(map(self._kept, self.shapes.layers))
+        return self.work.tokens * self.work.float_bytes * max(layer.passing for layer in self.shapes.layers)
+
+    def _activations(self) -> float:
+        work, kept = self.work, [self._kept(layer) for layer in self.shapes.layers]
+        head = 4 * self._states + self._logits("anchor" if work.retention else "loss")
         if work.checkpointing:
-            layer_inputs = work.tokens * self.hidden * work.float_bytes * self.trained_layers
-            kept = layer_inputs + per_layer
+            total = len(kept) * self._states + max(max(kept) + self._passing(), head)
         else:
-            kept = per_layer * self.trained_layers
-        total = (kept + per_layer) * _ALLOCATOR_SLACK + _LOGIT_BYTES.get(work.device, 0)
-        if work.device == "cuda" and work.expert_bytes < work.float_bytes:
-            total += self.layer_experts * work.float_bytes  # a whole layer's experts are expanded at once
-        if work.float_bytes < 4:
-            total += self.copied * work.float_bytes  # float32 copies are cast to the model's type
-        return total
+            total = sum(kept) + max(self._passing(), head)
+        casts = self.shapes.copied * work.float_bytes if work.float_bytes < 4 else 0  # of float32 copies
+        return total * work.profile.allocator_slack + casts / (self.shapes.depth if work.checkpointing else 1)
 
-    def serving(self, float_bytes: int, tokens: int) -> dict[str, float]:
-        return {
-            "weights x 1.2": (self.dense + self.experts) * float_bytes * 1.2,
-            "activations": tokens * self.saved_per_token * float_bytes,
-            "KV cache": tokens * self.cached_per_token * float_bytes,
-        }
+    def _inference(self) -> float:
+        recurrent = 0.5 * 4 * self.work.tokens * max(layer.kept_float32 for layer in self.shapes.layers)
+        return max(self._passing(), recurrent) * self.work.profile.allocator_slack
 
-    def fits(self, work: Workload, memory: float) -> bool:
-        return sum(self.training(work).values()) <= USABLE.get(work.device, 0.9) * memory
-
-    def fitted(self, work: Workload, memory: float, longest: int, may_split: bool, may_checkpoint: bool) -> Workload:
-        """Smaller passes cost little, so they come before checkpointing, which repeats the forward pass."""
-        floor = max(longest, _MIN_BUDGET)
-        choices = [work.checkpointing, True] if may_checkpoint else [work.checkpointing]
-        for checkpointing in choices:
-            trial = replace(work, checkpointing=checkpointing, tokens=max(work.tokens, longest), longest=longest)
-            while may_split and trial.tokens > floor and not self.fits(trial, memory):
-                trial = replace(trial, tokens=max(trial.tokens // 2, floor))
-            if self.fits(trial, memory):
-                break
-        return trial
+    def _sampling(self, free: float) -> float:
+        """The keys and values take what is free, up to a limit."""
+        shapes, work = self.shapes, self.work
+        cached = CACHED_BUDGETS * work.tokens * shapes.cached_per_token * work.float_bytes
+        if shapes.recurrent_state:  # in padded batches
+            row = 4 * shapes.recurrent_state + _SAMPLE_TOKENS * shapes.cached_per_token * work.float_bytes
+            cached = work.profile.padded_rows * row
+        return min(cached, free / 2) + self._inference()
 
 
-def _cached_values(layer: PreTrainedConfig) -> int:
-    heads = layer.num_attention_heads
-    head_size = getattr(layer, "head_dim", None) or layer.hidden_size // heads
-    return 2 * (getattr(layer, "num_key_value_heads", None) or heads) * head_size
+def fitted(shapes: Shapes, work: Workload, memory: float, longest: int, args: MoETrainingArguments) -> Footprint:
+    """With the token budget and the checkpointing that fit, as far as `args` leave those open.
+
+    Smaller passes cost little, so they come before checkpointing, which repeats the forward pass.
+    """
+    floor, may_split = max(longest, _MIN_BUDGET), args.token_budget is None
+    for checkpointing in [work.checkpointing, True] if args.checkpointing_is_automatic else [work.checkpointing]:
+        trial = replace(work, checkpointing=checkpointing, tokens=max(work.tokens, longest), longest=longest)
+        while may_split and trial.tokens > floor and not Footprint(shapes, trial).fits(memory):
+            trial = replace(trial, tokens=max(trial.tokens // 2, floor))
+        if Footprint(shapes, trial).fits(memory):
+            break
+    return Footprint(shapes, trial)
 
 
-def _optimizer_bytes(optimizer: str) -> int:
+def optimizer_bytes(optimizer: str) -> int:
     """Of state, for each trained parameter."""
     if "8bit" in optimizer:
         return 2
@@ -147,41 +180,37 @@ def _optimizer_bytes(optimizer: str) -> int:
     return 8  # Adam's two moments in float32
 
 
-def memory_per_rank(device: torch.device, local_ranks: int) -> float:
-    return hardware.total_memory(device) / (local_ranks if device.type == "cpu" else 1)
-
-
 class LoadedPlan:
     """The memory of a model that is already loaded."""
 
     def __init__(self, model: OverlayModel, args: MoETrainingArguments) -> None:
         device = device_of(model)
-        self.args, self.shapes = args, Shapes.of(model.overlay)
-        self.memory = memory_per_rank(device, ranks.world_size())
+        self.args, self.shapes, self.memory = args, Shapes.of(model.overlay), hardware.total_memory(device)
         stored = sum(tensor.nbytes for layer in model.overlay.layers for _, tensor in named_tensors(layer.experts))
+        shards = ranks.world_size() if ranks.is_sharded(model) else 1
+        # Gathered copies of sharded layers would stay until the backward pass, but for checkpointing.
+        gathers = any(ranks.is_sharded_tensor(tensor) for tensor in model.overlay.parameters())
         self.asked = Workload(
-            device=device.type,
+            profile=hardware.profile_of(device),
             float_bytes=dtype_of(model).itemsize,
             expert_bytes=stored / self.shapes.experts,
-            tokens=args.token_budget or default_token_budget(device.type),
-            checkpointing=bool(args.activation_checkpointing),
+            tokens=args.token_budget or hardware.profile_of(device).token_budget,
+            checkpointing=bool(args.activation_checkpointing) or (gathers and args.checkpointing_is_automatic),
             optimizer=args.optimizer_name,
-            retention=args.replay != "none",
-            shards=ranks.world_size() if ranks.is_sharded(model) else 1,
+            retention=args.retains,
+            shards=shards,
+            overlay_shards=shards if gathers else 1,
         )
 
-    def work(self, longest: int) -> Workload:
-        may_split, may_checkpoint = self.args.token_budget is None, self.args.checkpointing_is_automatic
-        return self.shapes.fitted(self.asked, self.memory, longest, may_split, may_checkpoint)
+    def footprint(self, longest: int) -> Footprint:
+        return fitted(self.shapes, self.asked, self.memory, longest, self.args)
 
     def fits(self, longest: int) -> bool:
-        return self.shapes.fits(self.work(longest), self.memory)
+        return self.footprint(longest).fits(self.memory)
 
 
 def fit_to_memory(model: OverlayModel, args: MoETrainingArguments, longest: int) -> bool:
     """Give the model a token budget that fits, and say whether activations must be checkpointed as well."""
-    work = LoadedPlan(model, args).work(longest)
+    work = LoadedPlan(model, args).footprint(longest).work
     set_token_budget(model, args.token_budget or work.tokens)
-    # Gathered copies of sharded layers would otherwise stay until the backward pass.
-    gathers = any(ranks.is_sharded_tensor(tensor) for tensor in model.overlay.parameters())
-    return work.checkpointing or (gathers and args.checkpointing_is_automatic)
+    return work.checkpointing

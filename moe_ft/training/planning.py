@@ -1,14 +1,14 @@
 """What a run will need, from the model's config alone."""
 
 from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from typing import Any
 
 import torch
 
 from moe_ft.anatomy.classes import weightless_model
 from moe_ft.data.encoder import Limit
-from moe_ft.engine.hardware import default_dtype
-from moe_ft.engine.state import default_token_budget
+from moe_ft.engine.hardware import default_dtype, profile_of
 from moe_ft.methods import presets
 from moe_ft.overlay.config import OverlayConfig, is_overlay
 from moe_ft.overlay.tensors import Overlay
@@ -19,7 +19,11 @@ from moe_ft.storage.stacks import BYTES_PER_WEIGHT
 from moe_ft.training.arguments import MoETrainingArguments
 from moe_ft.training.configure import configure, method_of
 from moe_ft.training.encoding import length_limit
-from moe_ft.training.memory_plan import GB, Shapes, Workload
+from moe_ft.training.memory_plan import GB, Footprint, Workload, fitted
+from moe_ft.training.shapes import Shapes
+
+Flags = dict[str, Any]
+_LEAN_ADAM = "adamw_bnb_8bit"
 
 
 def compute_dtype(settings: LoadSettings, device: torch.device) -> torch.dtype:
@@ -28,25 +32,30 @@ def compute_dtype(settings: LoadSettings, device: torch.device) -> torch.dtype:
 
 @dataclass
 class Plan:
-    shapes: Shapes
-    work: Workload
+    footprint: Footprint
+    settings: RunSettings  # with the economies
     memory: float
-    fits: bool
-    flags: list[str] | None  # what to add so that it fits; None if nothing tried is enough
+    economies: Flags  # what the run adds by itself, since the user left those flags open
+    advised: Flags | None = None  # what the user must add so that it fits; None if nothing tried is enough
 
     @property
-    def total(self) -> float:
-        return sum(self.shapes.training(self.work).values())
+    def fits(self) -> bool:
+        return self.footprint.fits(self.memory)
 
     @property
     def advice(self) -> str:
-        needs = f"Training needs about {self.total / GB:.1f} GB of the {self.memory / GB:.1f} GB on each device"
+        peak = max(self.footprint.peaks(self.memory).values())
+        needs = f"The run needs about {peak / GB:.1f} GB of the {self.memory / GB:.1f} GB on each device"
         if self.fits:
-            return f"{needs}, so it fits."
+            return f"{needs}, so it fits." + (f" For that, it takes {_words(self.economies)}" if self.economies else "")
         remedy = (
-            f"Add: {' '.join(self.flags)}" if self.flags else "Use more devices with --fsdp_size, or a smaller model."
+            f"Add: {_words(self.advised)}" if self.advised else "Use more devices with --fsdp_size, or a smaller model."
         )
         return f"{needs}, which is too much. {remedy}"
+
+
+def _words(flags: Flags) -> str:
+    return " ".join(f"--{name} {value}" for name, value in flags.items())
 
 
 class Planner:
@@ -58,7 +67,7 @@ class Planner:
             source, revision, added = earlier.base_location(source), earlier.base_revision, earlier.new_experts
         self.config = read_config(source, revision, settings.trust_remote_code)
         self.published = take_quantization(self.config, source, revision).get("quant_method")
-        self.model = weightless_model(self.config)
+        self.model, self._known_shapes = weightless_model(self.config), dict[str, Shapes]()
         if added:
             overlay = Overlay(self.model, OverlayConfig())
             presets.add_experts(overlay, added, None)
@@ -72,54 +81,75 @@ class Planner:
         overlay.rebuild()
         return Shapes.of(overlay)
 
-    def _work(
-        self, shapes: Shapes, settings: RunSettings, optimizer: str, longest: int, step_tokens: int | None
-    ) -> Workload:
-        args, float_bytes = self.args, compute_dtype(settings, self.device).itemsize
+    def _footprint(self, flags: Flags, longest: int, step_tokens: int | None) -> Footprint:
+        settings, args, profile = self._with(flags), self.args, profile_of(self.device)
+        float_bytes, shards = compute_dtype(settings, self.device).itemsize, max(settings.fsdp_size, settings.ep_size)
         stored = min(getattr(self.config.dtype, "itemsize", 4), float_bytes)
-        budget = args.token_budget or default_token_budget(self.device.type)
+        budget = args.token_budget or profile.token_budget
+        gathers = shards > 1 and self._trains_whole_layers
         work = Workload(
-            device=self.device.type,
+            profile=profile,
             float_bytes=float_bytes,
             expert_bytes=BYTES_PER_WEIGHT.get(settings.quantize or self.published or "", stored),
             tokens=min(budget, step_tokens or budget),
-            checkpointing=bool(args.activation_checkpointing),
-            optimizer=optimizer,
-            retention=args.replay != "none",
-            shards=max(settings.fsdp_size, settings.ep_size),
+            checkpointing=bool(args.activation_checkpointing) or (gathers and args.checkpointing_is_automatic),
+            optimizer=flags.get("optim", args.optimizer_name),
+            retention=args.retains,
+            shards=shards,
+            overlay_shards=shards if gathers else 1,
         )
-        return shapes.fitted(work, self.memory, longest, args.token_budget is None, args.checkpointing_is_automatic)
+        if (key := repr(settings)) not in self._known_shapes:
+            self._known_shapes[key] = self._shapes(settings)
+        return fitted(self._known_shapes[key], work, self.memory, longest, args)
+
+    def _with(self, flags: Flags) -> RunSettings:
+        return replace(self.settings, **{name: value for name, value in flags.items() if name != "optim"})
+
+    @property
+    def _trains_whole_layers(self) -> bool:
+        return bool({"full", "last"} & set(self.settings.method.split("+")))
 
     def length_limit(self) -> Limit:
-        shapes, optimizer = self._shapes(self.settings), self.args.optimizer_name
-
-        def fits(longest: int) -> bool:
-            return shapes.fits(self._work(shapes, self.settings, optimizer, longest, None), self.memory)
-
-        return length_limit(self.config, fits)
+        return length_limit(self.config, lambda longest: self._footprint({}, longest, None).fits(self.memory))
 
     def plan(self, longest: int, step_tokens: int | None = None) -> Plan:
         """`longest` is the longest example, which no pass can be smaller than."""
-        settings, optimizer = self.settings, self.args.optimizer_name
-        shapes = self._shapes(settings)
-        work = self._work(shapes, settings, optimizer, longest, step_tokens)
-        plan = Plan(shapes, work, self.memory, shapes.fits(work, self.memory), None)
-        flags: dict[str, Any] = {}
-        for flag, value in [] if plan.fits else self._savings(shapes.trained_layers):
-            flags[flag] = value
-            optimizer = flags.get("optim", optimizer)
-            settings = replace(settings, **{key: value for key, value in flags.items() if key != "optim"})
-            shapes = self._shapes(settings)
-            if shapes.fits(self._work(shapes, settings, optimizer, longest, step_tokens), self.memory):
-                plan.flags = [f"--{key} {str(value).lower()}" for key, value in flags.items()]
-                break
+
+        def with_economies(given: Flags) -> Plan:
+            """The first that fits, or else the one without any."""
+            plans = []
+            for own in _cumulative(self._economies(given)):
+                footprint = self._footprint(given | own, longest, step_tokens)
+                plans.append(Plan(footprint, self._with(given | own), self.memory, own))
+                if plans[-1].fits:
+                    return plans[-1]
+            return plans[0]
+
+        plan = with_economies({})
+        if not plan.fits:
+            savings = _cumulative(self._savings(plan.footprint.shapes.depth))
+            plan.advised = next((flags for flags in savings if flags and with_economies(flags).fits), None)
         return plan
 
-    def _savings(self, layers: int) -> list[tuple[str, str | bool]]:
+    def _economies(self, given: Flags) -> list[tuple[str, str | int]]:
+        """On a GPU, flags that cost little and that the user has not named."""
+        settings, args = self.settings, self.args
+        if not profile_of(self.device).is_gpu or method_of(settings) != "lora":
+            return []
+        economies: list[tuple[str, str | int]] = [("optim", _LEAN_ADAM)] if find_spec("bitsandbytes") else []
+        economies += [("lora_rank", settings.lora_rank // 2)] * (settings.lora_rank > 1)
+        return [(name, value) for name, value in economies if name in args.open_flags and name not in given]
+
+    def _savings(self, layers: int) -> list[tuple[str, str | int]]:
         """From the least loss of quality to the most."""
-        settings = self.settings
-        whole = {"full", "last"} & set(settings.method.split("+"))
-        savings: list[tuple[str, str | bool]] = [("optim", "adafactor" if whole else "adamw_bnb_8bit")]
-        if settings.quantize != "nf4" and max(settings.fsdp_size, settings.ep_size) == 1 and not self.published:
+        settings, savings = self.settings, list[tuple[str, str | int]]()
+        if "optim" not in dict(self._economies({})):
+            savings.append(("optim", "adafactor" if self._trains_whole_layers else _LEAN_ADAM))
+        if settings.quantize != "nf4" and not settings.sharded and not self.published:
             savings += [("quantize", "int8"), ("quantize", "nf4")]
         return savings + [("layers", f"last:{layers // part}") for part in (2, 4, 8) if layers // part]
+
+
+def _cumulative(steps: list[tuple[str, str | int]]) -> list[Flags]:
+    """None of the steps, then the first, then the first two, and so on."""
+    return [dict(steps[:count]) for count in range(len(steps) + 1)]

@@ -9,7 +9,7 @@ from rich.text import Text
 from moe_ft.data.encoder import Limit
 from moe_ft.data.mix import load_data
 from moe_ft.data.objective import objective_of
-from moe_ft.engine.hardware import default_device
+from moe_ft.engine.hardware import default_device, total_memory
 from moe_ft.errors import UserError
 from moe_ft.example import Example
 from moe_ft.loading import load_served_tokenizer
@@ -19,7 +19,6 @@ from moe_ft.settings import DataSettings, RunSettings, StudySettings
 from moe_ft.study.course import Course
 from moe_ft.training.arguments import MoETrainingArguments
 from moe_ft.training.encoding import encoder_for
-from moe_ft.training.memory_plan import memory_per_rank
 from moe_ft.training.planning import Planner
 
 _SHOWN_CHARACTERS = 1200  # of each stretch of an example
@@ -72,7 +71,7 @@ class Preview:
 def _limit_of_a_default_run(settings: RunSettings) -> Limit | None:
     device = default_device()
     try:
-        return Planner(settings, MoETrainingArguments(), device, memory_per_rank(device, 1)).length_limit()
+        return Planner(settings, MoETrainingArguments(), device, total_memory(device)).length_limit()
     except UserError:  # a tokenizer by itself, or a dense model's, shows the examples just as well
         return None
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from transformers import PreTrainedModel, TrainerCallback, set_seed
+from transformers.training_args import OptimizerNames
 from transformers.utils import CHAT_TEMPLATE_FILE
 
 from moe_ft import ranks
@@ -59,7 +60,6 @@ from moe_ft.training.folder.output import OutputFolder
 from moe_ft.training.folder.report import save_report
 from moe_ft.training.folder.resuming import Description
 from moe_ft.training.folder.run import Decisions, RunFolder
-from moe_ft.training.memory_plan import memory_per_rank
 from moe_ft.training.overlay_trainer import OverlayTrainer, training_work
 from moe_ft.training.planning import Planner, compute_dtype
 from moe_ft.training.prepare import Start, expected_work
@@ -81,7 +81,7 @@ class Run:
             raise UserError("--output_dir must differ from --model.")
         self.continues = is_overlay(settings.model)
         inputs = input_paths(settings, args, also=[config_file])
-        planner = Planner(settings, args, args.device, memory_per_rank(args.device, ranks.world_size()))
+        planner = Planner(settings, args, args.device, hardware.total_memory(args.device))
         if planner.published and settings.sharded:
             raise UserError("A checkpoint published in FP8 or MXFP4 cannot be sharded. Use DDP, or its bf16 version.")
         if args.balance == "bias":
@@ -98,6 +98,8 @@ class Run:
         self.earlier = self._earlier_domains()
         self._read_data(is_final=not self.course.has_documents)
         self._require_memory(planner)
+        if idle := hardware.idle_gpus(args.device):
+            say(f"Using one of {idle + 1} GPUs. For all, run: torchrun --nproc_per_node {idle + 1} -m moe_ft train ...")
         self.destination = hub.check_access(hub_destination(args)) if args.push_to_hub else None
 
     def _read_data(self, is_final: bool = True) -> None:
@@ -134,6 +136,9 @@ class Run:
             advice = " Or lower --per_device_train_batch_size, and raise --gradient_accumulation_steps."
         if not plan.fits:
             raise UserError(plan.advice + advice)
+        if plan.economies:
+            say(plan.advice)
+            self.settings, self.args.optim = plan.settings, OptimizerNames(plan.footprint.work.optimizer)
 
     def _work_before_report(self) -> dict[str, float]:
         warms_up = "plugin" in method_of(self.settings)
@@ -292,7 +297,8 @@ class Run:
         begin_phase("Loading")
         set_seed(self.args.seed)
         dtype = compute_dtype(settings, device)
-        base = load_model(self._base(), dtype, device, settings.quantize, settings.fsdp_size, settings.ep_size)
+        sharding, attention = (settings.fsdp_size, settings.ep_size), settings.attn_implementation
+        base = load_model(self._base(), dtype, device, settings.quantize, *sharding, attn_implementation=attention)
         set_token_budget(base, self.args.token_budget)
         return base
 

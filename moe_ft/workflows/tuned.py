@@ -65,7 +65,9 @@ class Tuned:
         load, device = self.load, default_device()
         quantize = load.quantize or (OverlayConfig.read(load.model).quantize if self.is_run else None)
         options = compute_dtype(load, device), device, quantize, load.fsdp_size, load.ep_size
-        return load_model(checkpoint, *options, experts_on_disk=experts_on_disk)
+        return load_model(
+            checkpoint, *options, experts_on_disk=experts_on_disk, attn_implementation=load.attn_implementation
+        )
 
     @cached_property
     def overlay(self) -> OverlayModel:

@@ -1,13 +1,14 @@
 import copy
+from functools import partial
 
 import pytest
 import torch
 from torch.testing import assert_close
 
 from moe_ft.anatomy.layers import find_layers
-from moe_ft.engine import tiles
-from moe_ft.engine.experts import run_experts
-from tests.tiny import tiny_model
+from moe_ft.engine.experts import LowRank, run_experts
+from moe_ft.engine.tiles import ExpertTile, GroupedTile
+from tests.tiny import tiny_model, use_tiles
 
 LAYOUTS = ["granitemoe", "gpt_oss", "nemotron_h", "aria_text", "ergo"]
 
@@ -31,13 +32,13 @@ def check_against_stock(family, device="cpu", dtype=torch.float32, tolerance=1e-
         factors += [
             (0.1 * torch.randn(8, *shape, device=device)).requires_grad_() for shape in ((8, inputs), (outputs, 8))
         ]
-    updates = [(b @ a).to(dtype) for a, b in (factors[:2], factors[2:])]
+    updates = [(0.5 * b @ a).to(dtype) for a, b in (factors[:2], factors[2:])]
     merged = {
         name: matrix + (update.mT if layer.experts.is_transposed else update)
         for name, matrix, update in zip(layer.expert_tensors, tensors, updates, strict=False)
     }
     expected = torch.func.functional_call(layer.experts, merged, (hidden, index, weights * keep))
-    actual = run_experts(layer.experts, tensors, hidden, index, weights * keep, factors, range(8))
+    actual = run_experts(layer.experts, tensors, hidden, index, weights * keep, LowRank(tuple(factors), 0.5), range(8))
     leaves, direction = [hidden, weights, *tensors, *factors], torch.randn_like(expected)
     results = [(output, *torch.autograd.grad(output, leaves, direction)) for output in (actual, expected)]
     for got, wanted in zip(*results, strict=True):
@@ -48,28 +49,26 @@ def check_against_stock(family, device="cpu", dtype=torch.float32, tolerance=1e-
 @pytest.mark.parametrize("grouped", [False, True])
 @pytest.mark.parametrize("family", LAYOUTS)
 def test_outputs_and_gradients_match_stock_experts(family, grouped, monkeypatch):
-    monkeypatch.setattr(tiles, "uses_grouped_product", lambda device: grouped)
+    use_tiles(monkeypatch, GroupedTile if grouped else ExpertTile)
     check_against_stock(family)
 
 
 @pytest.mark.parametrize("grouped", [False, True])
 def test_bfloat16_with_padded_rows(grouped, monkeypatch):
-    monkeypatch.setattr(tiles, "uses_grouped_product", lambda device: grouped)
+    use_tiles(monkeypatch, GroupedTile if grouped else ExpertTile)
     check_against_stock("gpt_oss", dtype=torch.bfloat16, tolerance=0.03)
 
 
 def test_the_compiled_cuda_path_on_the_cpu(monkeypatch):
-    monkeypatch.setattr(tiles, "uses_grouped_product", lambda device: True)
-    monkeypatch.setattr(tiles, "fuses", lambda device: True)
-    monkeypatch.setattr(
-        tiles, "compiled", lambda f: torch.compile(f, dynamic=True, backend="aot_eager", fullgraph=True)
-    )
+    use_tiles(monkeypatch, GroupedTile)
+    compiled = partial(torch.compile, dynamic=True, backend="aot_eager", fullgraph=True)
+    monkeypatch.setattr("moe_ft.engine.tiles.grouped.fused", lambda function, _: compiled(function))
     check_against_stock("granitemoe")
 
 
 def test_the_grouped_path_never_reads_from_the_device(monkeypatch):
     """Tensors on the meta device have no values, so any host sync would raise."""
-    monkeypatch.setattr(tiles, "uses_grouped_product", lambda device: True)
+    use_tiles(monkeypatch, GroupedTile)
     layer = find_layers(copy.deepcopy(tiny_model("gpt_oss")).to("meta", torch.bfloat16))[0]
     hidden, index, weights = routed("meta", torch.bfloat16)
     tensors = [getattr(layer.experts, name) for name in layer.expert_tensors]
@@ -80,7 +79,7 @@ def test_the_grouped_path_never_reads_from_the_device(monkeypatch):
 def test_products_split_between_threads_are_the_same(monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
     rows, stack = torch.randn(5, 256), torch.randn(1, 256, 256)
-    tile = tiles.ExpertTile(0, None, None)
+    tile = ExpertTile(0, None, None, None)
     assert_close(tile.product(rows, stack), rows @ stack[0].T, atol=1e-4, rtol=1e-4)
     assert_close(tile.product(rows, stack, backward=True), rows @ stack[0], atol=1e-4, rtol=1e-4)
 
@@ -88,8 +87,10 @@ def test_products_split_between_threads_are_the_same(monkeypatch):
 def test_only_the_pre_activation_is_kept_for_backward():
     layer = find_layers(tiny_model().requires_grad_(False))[0]
     hidden, index, weights = routed("cpu")
-    saved = []
-    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor.numel()), lambda _: None):
+    saved = []  # the frozen stacks, which have three axes, take no more memory for being saved
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda tensor: saved.append(tensor.numel() * (tensor.ndim < 3)), lambda _: None
+    ):
         run_experts(layer.experts, [layer.experts.gate_up_proj, layer.experts.down_proj], hidden, index, weights)
     assert sum(saved) == hidden.numel() + weights.numel() + index.numel() * 48
 

@@ -10,9 +10,11 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 from moe_ft import MoEAdapter, load_model
 from moe_ft.anatomy.layers import find_layers, named_tensors
 from moe_ft.engine import tiles
+from moe_ft.overlay.identity import fingerprint, samples_of, samples_on_disk
 from moe_ft.publish.export import export
+from moe_ft.storage.checkpoint import Checkpoint
 from tests.conftest import cli
-from tests.tiny import logits, perturb, save_tiny
+from tests.tiny import logits, perturb, save_tiny, use_tiles
 
 
 def expert_bytes(model):
@@ -32,8 +34,8 @@ def test_quantised_experts_are_small_and_compute_their_expansion(family, scheme,
     difference = ours.experts.down_proj.dense(torch.float32) - theirs.experts.down_proj
     assert 0 < difference.norm() < error * theirs.experts.down_proj.norm()
     adapter = perturb(MoEAdapter(model).add_lora().add_experts(1).select_experts(experts={0: [2]}))
-    for grouped in (False, True):
-        monkeypatch.setattr(tiles, "uses_grouped_product", lambda device, grouped=grouped: grouped)
+    for kind in (tiles.ExpertTile, tiles.GroupedTile):
+        use_tiles(monkeypatch, kind)
         assert_close(logits(adapter.model), logits(adapter.merge()), atol=1e-4, rtol=1e-4)
 
 
@@ -83,6 +85,7 @@ def test_published_formats_stay_small_train_and_export(family, method, bytes_per
     model = load_model(base, torch.float32)
     assert expert_bytes(model) <= bytes_per_weight * 2 * 8 * 3 * 32 * 32
     assert_close(logits(model), expected, atol=1e-4, rtol=1e-4)
+    assert fingerprint(samples_of(model)) == fingerprint(samples_on_disk(Checkpoint(base)))
     train(tmp_path / "run", "--method lora+plugin --replay none --report false", model=base)
     export(tmp_path / "run", tmp_path / "out")
     trained = MoEAdapter.from_pretrained(tmp_path / "run", dtype=torch.float32).model

@@ -1,4 +1,5 @@
 import copy
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -7,12 +8,11 @@ from torch.testing import assert_close
 
 from moe_ft import MoEAdapter
 from moe_ft.anatomy.layers import find_layers
-from moe_ft.engine import head as head_module
-from moe_ft.engine import tiles
+from moe_ft.engine import hardware, tiles
 from moe_ft.engine.runner import Runner
 from moe_ft.engine.state import set_token_budget
 from moe_ft.example import Example
-from tests.tiny import perturb, plain_loss, random_examples, tiny_model
+from tests.tiny import perturb, plain_loss, random_examples, tiny_model, use_tiles
 
 
 def gradients(adapter, loss):
@@ -32,8 +32,8 @@ def batched_losses(runner, examples):
 @pytest.mark.parametrize("seed", range(6))
 @pytest.mark.parametrize("family", ["granitemoe", "gemma4_text", "jamba"])
 def test_packing_splitting_and_checkpointing_keep_the_gradient(family, seed, monkeypatch):
-    monkeypatch.setattr(head_module, "_CHUNK_LOGITS", {"cpu": 1})
-    monkeypatch.setattr(tiles, "uses_grouped_product", lambda device: seed >= 4)
+    monkeypatch.setitem(hardware._PROFILES, "cpu", replace(hardware.HOST, chunk_logits=1))
+    use_tiles(monkeypatch, tiles.GroupedTile if seed >= 4 else tiles.ExpertTile)
     extra = (
         {"final_logit_softcapping": 3.0}
         if family == "gemma4_text"
@@ -71,8 +71,6 @@ def test_no_backward_pass_below_the_lowest_trainable_layer():
 @pytest.mark.cuda
 def test_a_cuda_step_does_not_wait_for_the_host():
     adapter = MoEAdapter(tiny_model().to("cuda", torch.bfloat16)).add_lora().add_experts(2)
-    if torch.cuda.get_device_capability()[0] not in (9, 10):
-        pytest.skip("torch's grouped product reads its offsets on the host on this card")
     runner, examples = Runner(adapter), random_examples()
     gradients(adapter, batched_losses(runner, examples))
     torch.cuda.set_sync_debug_mode("error")

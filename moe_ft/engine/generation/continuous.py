@@ -15,7 +15,7 @@ from moe_ft.example import Example
 from moe_ft.progress import DECODING_WORK, count_work
 
 _MOST_ROWS = 512
-_CACHED_BUDGETS = 16  # the keys and values of so many passes' tokens take about the memory of one training pass
+CACHED_BUDGETS = 16  # the keys and values of so many passes' tokens take about the memory of one training pass
 _REFILL_SHARE = 0.2  # of the rows; a pass for fewer prompts would mostly read weights
 _FREE_SLACK = 192  # tokens a row; up to here, room that stays empty is cheaper than the steps of one more batch
 
@@ -40,7 +40,7 @@ def _of_similar_length(rows: Sequence[Row]) -> list[list[Row]]:
 def _write_group(runner: Runner, rows: list[Row]) -> Iterator[Row]:
     length = max(row.most_length for row in rows)
     affordable = free_memory(runner.device) // 2 // runner.traits.cached_bytes
-    tokens = min(_CACHED_BUDGETS * runner.token_budget, affordable)
+    tokens = min(CACHED_BUDGETS * runner.token_budget, affordable)
     memory = KeyValues(int(np.clip(tokens // length, 1, min(len(rows), _MOST_ROWS))), length, runner.device)
     # Long answers start first, so that they do not run on alone. Prompts that begin alike start together.
     waiting = deque(sorted(rows, key=lambda row: (-row.request.limit.bit_length(), row.request.prompt.tolist())))

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from moe_ft import ranks
+from moe_ft.engine import hardware
 from moe_ft.engine.generation.rows import Row, add_tokens
 from moe_ft.engine.runner import Runner
 from moe_ft.progress import DECODING_WORK, count_work
 
-_ROWS = {"cpu": 64, "cuda": 256}
 _BUDGETS_IN_A_BATCH = 4  # without gradients, a pass can be this many times as long as a training pass
 _FREE_PADDING = 48  # tokens a row; up to here, padding is cheaper than the extra steps of one more batch
 
@@ -32,7 +32,7 @@ def write_in_step(runner: Runner, rows: Sequence[Row]) -> Iterator[Row]:
 
 def _groups(runner: Runner, rows: Sequence[Row]) -> list[list[Row]]:
     """Batches of prompts of about one length."""
-    most_rows, most_tokens = _ROWS.get(runner.device.type, 64), _BUDGETS_IN_A_BATCH * runner.token_budget
+    most_rows, most_tokens = hardware.profile_of(runner.device).padded_rows, _BUDGETS_IN_A_BATCH * runner.token_budget
     groups: list[list[Row]] = []
     for row in sorted(rows, key=lambda row: len(row.request.prompt)):
         group, length = groups[-1] if groups else [], len(row.request.prompt)
@@ -52,7 +52,8 @@ def _write_group(runner: Runner, rows: list[Row]) -> None:
     while True:
         positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
         inputs = {"input_ids": ids, "attention_mask": mask, "position_ids": positions, "cache": cache}
-        output = model(**inputs, use_cache=True, logits_to_keep=1, output_router_logits=False)
+        with hardware.without_cudnn_attention(device):
+            output = model(**inputs, use_cache=True, logits_to_keep=1, output_router_logits=False)
         count_work(len(rows) * DECODING_WORK)
         cache = output.cache
         add_tokens(rows, output.logits[:, -1])

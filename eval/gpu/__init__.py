@@ -1,0 +1,1 @@
+"""The GPU path: the checks for a real card, and two ways to exercise it without one."""
