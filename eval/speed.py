@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
-from transformers import AutoConfig, AutoModelForCausalLM, TrainerCallback, set_seed
+from transformers import AutoModelForCausalLM, TrainerCallback, set_seed
 
 from eval.common import GRANITE, markdown, small_tokenizer
+from eval.shapes import PUBLISHED, config_of, random_model
 from moe_ft import MoEAdapter, MoETrainer, MoETrainingArguments, load_model
 from moe_ft.anatomy.layers import find_layers
 from moe_ft.data.encoder import Encoder
@@ -26,14 +26,6 @@ from moe_ft.routing.usage import measure_usage
 from moe_ft.settings import RunSettings
 from moe_ft.training.configure import configure
 
-# Family, layers, hidden size, expert width, experts, top-k, query heads, key heads, vocabulary. Weights are random.
-SHAPES = {
-    "8-large": ("mixtral", 2, 1024, 3584, 8, 2, 16, 4, 8192),
-    "128-small": ("qwen3_moe", 2, 1024, 256, 128, 8, 16, 4, 8192),
-    "olmoe": ("olmoe", 16, 2048, 1024, 64, 8, 16, 16, 50304),
-    "qwen3-30b": ("qwen3_moe", 8, 2048, 768, 128, 8, 32, 4, 151936),
-    "tiny": ("mixtral", 2, 32, 32, 4, 2, 2, 2, 300),
-}
 PEERS: dict[str, dict[str, Any]] = {
     "trl-default": {},
     "trl-no-checkpointing": {"gradient_checkpointing": False},
@@ -43,30 +35,14 @@ METHODS = ("lora", "plugin", "experts", "last", "full")
 COLUMNS = ("Case", "Contender", "Tokens/s", "Whole command, s", "Peak GB", "Of product rate", "Mean loss", "Trainable")
 
 
-def random_model(shape: str, dtype: torch.dtype, device: torch.device) -> Any:
-    family, layers, hidden, width, experts, top_k, heads, key_heads, vocabulary = SHAPES[shape]
-    config = AutoConfig.for_model(
-        family,
-        num_hidden_layers=layers,
-        hidden_size=hidden,
-        intermediate_size=width,
-        moe_intermediate_size=width,
-        num_local_experts=experts,
-        num_experts_per_tok=top_k,
-        num_attention_heads=heads,
-        num_key_value_heads=key_heads,
-        vocab_size=vocabulary,
-        **({"head_dim": 128} if shape == "qwen3-30b" else {}),
-    )
-    with device:
-        return AutoModelForCausalLM.from_config(config, dtype=dtype)
-
-
 def rows(options: argparse.Namespace, shape: str, kind: str, tokenizer: Any, count: int) -> list[Example]:
     rng = np.random.default_rng(0)
     if shape != "granite":  # random tokens, and no shared prefix
         lengths = rng.integers(40, 120, count) if kind == "chat" else [options.length] * count
-        return [Example.of(rng.integers(1, SHAPES[shape][-1], n), n * 3 // 4 if kind == "chat" else 1) for n in lengths]
+        return [
+            Example.of(rng.integers(1, config_of(shape).vocab_size, n), n * 3 // 4 if kind == "chat" else 1)
+            for n in lengths
+        ]
     encoder, source = Encoder(tokenizer), getattr(options, kind)
     examples = encoder.load(source) if source else built_in_suite(encoder)["chat" if kind == "chat" else "prose"]
     if kind == "chat":
@@ -83,20 +59,8 @@ class Clock(TrainerCallback):
 
 
 def now() -> float:
-    if torch.cuda.is_available():
-        torch.cuda.synchronize()
+    hardware.synchronize(hardware.default_device())
     return time.perf_counter()
-
-
-def product_rate(dtype: torch.dtype, device: torch.device) -> float:
-    """The best FLOP/s of a large square product."""
-    size = 8192 if device.type == "cuda" else 1536
-    matrix, times = torch.randn(size, size, dtype=dtype, device=device), []
-    for _ in range(5):
-        start = now()
-        matrix @ matrix
-        times.append(now() - start)
-    return 2 * size**3 / min(times)
 
 
 def active_parameters(model: Any) -> int:
@@ -114,7 +78,7 @@ def work(options: argparse.Namespace, case: str, contender: str, folder: str) ->
     (shape, kind), device = case.split(":"), hardware.default_device()
     dtype, batch = hardware.default_dtype(device), options.chat_batch if kind == "chat" else options.text_batch
     if shape != "granite":
-        model, tokenizer = random_model(shape, dtype, device), small_tokenizer()
+        model, tokenizer = random_model(shape, options.layers, dtype, device), small_tokenizer()
     else:
         stock = contender in PEERS
         model = AutoModelForCausalLM.from_pretrained(GRANITE, dtype=dtype).to(device) if stock else load_model(GRANITE)
@@ -159,7 +123,7 @@ def work(options: argparse.Namespace, case: str, contender: str, folder: str) ->
     speed, memory = timed / (clock.times[-1] - clock.times[0]), hardware.peak_memory(device)
     trainable = sum(tensor.numel() for tensor in trainer.model.parameters() if tensor.requires_grad)
     # Two operations for each active weight going forward, and two for the gradient of its input.
-    share = speed * 4 * active / product_rate(dtype, device)
+    share = speed * 4 * active / hardware.product_rate(dtype, device)
     return {"speed": speed, "memory": memory, "share": share, "loss": loss, "trainable": trainable}
 
 
@@ -176,17 +140,18 @@ def timed_process(arguments: list[str], case: str, contender: str) -> dict[str, 
 
 
 def main(arguments: list[str]) -> None:
-    cuda = torch.cuda.is_available()
-    shapes = ("olmoe", "qwen3-30b") if cuda else ("granite", "8-large", "128-small")
+    on_gpu = hardware.has_gpu()
+    shapes = PUBLISHED if on_gpu else ("granite", "8-large", "128-small")
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", nargs="+", default=[f"{s}:{kind}" for s in shapes for kind in ("chat", "text")])
     parser.add_argument("--contenders", nargs="+", default=["lora", *PEERS], choices=[*METHODS, *PEERS])
     parser.add_argument("--chat", help="Granite's chat rows; by default the built-in suite's.")
     parser.add_argument("--text", help="Granite's plain text; by default the built-in suite's.")
-    parser.add_argument("--chat_batch", type=int, default=64 if cuda else 8)
-    parser.add_argument("--text_batch", type=int, default=2 if cuda else 1)
+    parser.add_argument("--chat_batch", type=int, default=64 if on_gpu else 8)
+    parser.add_argument("--text_batch", type=int, default=2 if on_gpu else 1)
     parser.add_argument("--length", type=int, default=2048)
-    parser.add_argument("--steps", type=int, default=10 if cuda else 4)
+    parser.add_argument("--steps", type=int, default=11, help="The first is not timed.")
+    parser.add_argument("--layers", type=int, help="Of a random model; by default all of its shape's.")
     parser.add_argument("--learning_rate", type=float, default=1e-4)
     parser.add_argument("--rounds", type=int, default=1, help="The fastest round of each contender counts.")
     parser.add_argument("--worker", nargs=3, help=argparse.SUPPRESS)

@@ -147,6 +147,10 @@ class OpenTrainer(Trainer):
     def count_tokens(self, inputs: Mapping[str, object]) -> None:
         super()._track_num_input_tokens(inputs)
 
+    def share_replicated_tensors(self, model: nn.Module) -> None:
+        """For those beside a sharded base: give all ranks the first's values, and average each gradient by itself."""
+        super()._sync_replicated_trainable_parameters(model)
+
     def save_checkpoint(self) -> None:
         self.save_stock_checkpoint()
 
@@ -194,6 +198,9 @@ class OpenTrainer(Trainer):
         self, batch_samples: list[Mapping[str, object]], device: torch.device
     ) -> Tensor | int | None:
         return self.count_items(batch_samples, device)
+
+    def _sync_replicated_trainable_parameters(self, model: nn.Module) -> None:
+        self.share_replicated_tensors(model)
 
     def _track_num_input_tokens(self, inputs: Mapping[str, object]) -> None:
         self.count_tokens(inputs)

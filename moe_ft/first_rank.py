@@ -20,16 +20,17 @@ def on_first_rank(function: Callable[P, T]) -> Callable[P, T]:
     def shared(*arguments: P.args, **options: P.kwargs) -> T:
         if ranks.world_size() == 1 or _is_alone.get():
             return function(*arguments, **options)
-        result, failure = None, None
-        if ranks.rank() == 0:
+
+        def outcome() -> tuple[T | None, Exception | None]:
             token = _is_alone.set(True)
             try:
-                result = function(*arguments, **options)
+                return function(*arguments, **options), None
             except (UserError, OSError) as error:
-                failure = error
+                return None, error
             finally:
                 _is_alone.reset(token)
-        result, failure = ranks.from_all((result, failure))[0]
+
+        result, failure = ranks.from_first(outcome)
         if failure:
             raise failure
         return cast(T, result)

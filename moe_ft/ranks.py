@@ -1,7 +1,9 @@
 """Sharing work between processes. With one process, every function here is the identity."""
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, TypeGuard, TypeVar
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from functools import cache
+from typing import TYPE_CHECKING, TypeGuard, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -11,6 +13,8 @@ if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
 
 T = TypeVar("T")
+_BUCKET_VALUES = 1 << 26
+_LONGEST_WAIT = timedelta(hours=24)
 
 
 def world_size() -> int:
@@ -39,6 +43,20 @@ def from_all(value: T) -> list[T]:
     return values
 
 
+@cache
+def _patient_group() -> dist.ProcessGroup:
+    return dist.new_group(backend="gloo", timeout=_LONGEST_WAIT)
+
+
+def from_first(compute: Callable[[], T]) -> T:
+    """The first rank computes, and all get its value. It may take longer than the GPUs' own group would wait."""
+    group, values = _patient_group(), list[T | None]([None])
+    if rank() == 0:
+        values = [compute()]
+    dist.broadcast_object_list(values, 0, group, torch.device("cpu"))
+    return cast(T, values[0])
+
+
 def join_shares(mine: list[T]) -> list[T]:
     """Undo `my_share`: the results of all ranks, in the original order."""
     shares = from_all(mine)
@@ -50,6 +68,22 @@ def summed(tensor: Tensor) -> Tensor:
         tensor = tensor.clone()
         dist.all_reduce(tensor)
     return tensor
+
+
+@torch.no_grad()
+def average(tensors: Sequence[Tensor]) -> None:
+    """In place, in a few large messages."""
+    buckets, size = list[list[Tensor]](), _BUCKET_VALUES
+    for tensor in tensors:
+        if size >= _BUCKET_VALUES:
+            buckets, size = [*buckets, []], 0
+        buckets[-1].append(tensor)
+        size += tensor.numel()
+    for bucket in buckets:
+        flat = torch.cat([tensor.flatten() for tensor in bucket]) / world_size()
+        dist.all_reduce(flat)
+        for tensor, values in zip(bucket, flat.split([tensor.numel() for tensor in bucket]), strict=True):
+            tensor.copy_(values.view_as(tensor))
 
 
 def is_sharded(model: nn.Module) -> bool:

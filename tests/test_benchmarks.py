@@ -18,7 +18,7 @@ from tests.tiny import chat_rows, write_rows
 
 def test_the_speed_benchmark_compares_like_with_like(tmp_path):
     def result(contender, rate):
-        options = Namespace(steps=4, chat_batch=8, learning_rate=rate)
+        options = Namespace(layers=None, steps=4, chat_batch=8, learning_rate=rate)
         return speed.work(options, "tiny:chat", contender, str(tmp_path))
 
     ours, theirs, untrained = result("lora", 0.01), result("trl-default", 0.01), result("lora", 1e-12)

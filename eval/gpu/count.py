@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 from eval.common import markdown
 from eval.gpu.card import Card
 from eval.gpu.counter import Meter, counting
-from eval.gpu.shapes import SHAPES, config_of, quantised_like
+from eval.shapes import PUBLISHED, SHAPES, config_of, quantised_like
 from moe_ft import MoEAdapter, MoETrainingArguments
 from moe_ft.anatomy.classes import build_model
 from moe_ft.anatomy.layers import find_layers, named_tensors
@@ -104,9 +104,10 @@ def _phases(model: PreTrainedModel, plan: Plan, meter: Meter) -> Iterator[str]:
         meter.counts.clear()
         batch = runner.batch(rows)
         hidden, head = runner.forward(batch, labelled_only=True)
-        head.cross_entropy(hidden, batch.targets).backward()
+        replay = hidden[next(head.chunks(len(hidden)))]  # as much as the anchor can add to the peak
+        (head.cross_entropy(hidden, batch.targets) + head.divergence(replay, head, replay.detach())).backward()
     one_pass = meter.counts.copy()
-    del hidden
+    del hidden, replay
     shield.on_pre_optimizer_step()
     shield.on_optimizer_step()
     meter.counts = one_pass
@@ -130,7 +131,9 @@ def count(shape: str, plan: Plan, layers: int | None = None) -> dict[str, Count]
 
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="+", metavar="SHAPE:TOKENS:GIB[:QUANTIZE]", help=f"Shapes: {', '.join(SHAPES)}.")
+    parser.add_argument(
+        "cases", nargs="+", metavar="SHAPE:TOKENS:GIB[:QUANTIZE]", help=f"Shapes: {', '.join(PUBLISHED)}."
+    )
     parser.add_argument("--layers", type=int, help="Fewer than the model has.")
     options = parser.parse_args(arguments)
     phases = "sampling", "reading replay", "training", "report"

@@ -54,7 +54,11 @@ def save_reading(path: Path, states: list[Tensor], inputs: InputMoments) -> None
         return
     try:
         with atomic(path) as staged:
-            save_file(tensors, staged, {"sources": json.dumps(inputs.sources)})
+            save_file(
+                {name: tensor.cpu() for name, tensor in tensors.items()},
+                staged,
+                {"sources": json.dumps(inputs.sources)},
+            )
         for old in sorted(path.parent.glob("*.safetensors"), key=lambda file: -file.stat().st_mtime)[_MOST_FILES:]:
             remove(old)
     except (OSError, SafetensorError, UserError) as error:  # read-only or full, or another run is writing it

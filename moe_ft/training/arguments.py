@@ -65,6 +65,7 @@ class MoETrainingArguments(TrainerOptions, TrainingArguments):
     save_total_limit: int | None = option(2, "Checkpoints to keep.")
     logging_nan_inf_filter: bool = option(False, "Hide non-finite losses from the logs, at a host sync a step.")
     dataloader_pin_memory: bool = option(False, "Batches are pinned when they are laid out.")
+    ddp_broadcast_buffers: bool | None = option(False, "The base is frozen, and its quantised experts are buffers.")
     hub_private_repo: bool | None = option(True, "Whether a new Hub repository is private.")
 
     # Flags that came from a run.yaml. It lists every setting, used or not, so one without effect is no mistake.

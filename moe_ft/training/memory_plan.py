@@ -6,6 +6,7 @@ from moe_ft import ranks
 from moe_ft.anatomy.layers import device_of, dtype_of, named_tensors
 from moe_ft.engine import hardware
 from moe_ft.engine.generation.continuous import CACHED_BUDGETS
+from moe_ft.engine.generation.padded import BUDGETS_IN_A_BATCH
 from moe_ft.engine.state import set_token_budget
 from moe_ft.overlay.model import OverlayModel
 from moe_ft.retention.job import ANCHOR_SHARE
@@ -18,7 +19,7 @@ _MIN_BUDGET = 256
 # Float32 tensors the size of a chunk of logits, at the worst moment.
 _LOGIT_COPIES = {"loss": 3.5, "anchor": 5, "report": 5}
 _SHIELD_COPIES = 0.65  # the share of LoRA that the shield copies in each step
-_SAMPLE_TOKENS = 256  # about the longest of replay, with its prompt
+_PROMPT_TOKENS = 80  # of a sample of replay
 _FACTORISING_BYTES = 0.2 * GB
 
 
@@ -143,7 +144,7 @@ class Footprint:
         return total * work.profile.allocator_slack + casts / (self.shapes.depth if work.checkpointing else 1)
 
     def _inference(self) -> float:
-        recurrent = 0.5 * 4 * self.work.tokens * max(layer.kept_float32 for layer in self.shapes.layers)
+        recurrent = 0.62 * 4 * self.work.tokens * max(layer.kept_float32 for layer in self.shapes.layers)
         return max(self._passing(), recurrent) * self.work.profile.allocator_slack
 
     def _sampling(self, free: float) -> float:
@@ -151,8 +152,9 @@ class Footprint:
         shapes, work = self.shapes, self.work
         cached = CACHED_BUDGETS * work.tokens * shapes.cached_per_token * work.float_bytes
         if shapes.recurrent_state:  # in padded batches
-            row = 4 * shapes.recurrent_state + _SAMPLE_TOKENS * shapes.cached_per_token * work.float_bytes
-            cached = work.profile.padded_rows * row
+            rows = min(work.profile.padded_rows, free / 3 / (4 * shapes.recurrent_state))
+            passes = min(BUDGETS_IN_A_BATCH, rows * _PROMPT_TOKENS / work.tokens)
+            return rows * 4 * shapes.recurrent_state + max(passes, 0.25) * self._inference()
         return min(cached, free / 2) + self._inference()
 
 

@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
+import torch
 from torch import nn
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig
 
 from moe_ft.anatomy.layers import MoELayer, decoder_layers, linear_roles, owner_of
 from moe_ft.overlay.tensors import Overlay
@@ -49,7 +50,9 @@ class Shapes:
         stacks = {name: getattr(*owner_of(base, name)).shape.numel() for layer in layers for name in layer.expert_names}
         dense = [tensor.numel() for name, tensor in base.named_parameters() if name not in stacks]
         trained = [name for _, name, tensor in overlay.items() if tensor.requires_grad]
-        is_trained = [any(name.startswith(f"{prefix}.") for name in trained) for prefix, _ in decoder_layers(base)]
+        decoders = decoder_layers(base)
+        maps = {name: getattr(*owner_of(base, name)).shape for name in linear_roles(base, range(len(decoders)))}
+        is_trained = [any(name.startswith(f"{prefix}.") for name in trained) for prefix, _ in decoders]
         lowest = is_trained.index(True) if any(is_trained) else 0
         by_index, experts, widths = {layer.index: layer for layer in layers}, sum(stacks.values()), _shielded(overlay)
         kinds = getattr(config, "layer_types", None) or ["full_attention"] * len(is_trained)
@@ -63,7 +66,10 @@ class Shapes:
             hidden=config.hidden_size,
             vocabulary=len(base.get_output_embeddings().weight),
             depth=len(is_trained),
-            layers=[_layer_values(base, index, by_index.get(index)) for index in range(lowest, len(is_trained))],
+            layers=[
+                _layer_values(config, *decoders[index], maps, by_index.get(index))
+                for index in range(lowest, len(decoders))
+            ],
             largest_tensor=max(*stacks.values(), *dense),
             cached_per_token=sum(2 * _key_heads(own) * _head_size(own) for own in attention),
             recurrent_state=sum(_delta_state(module) for module in base.modules()),
@@ -97,12 +103,12 @@ def _shielded(overlay: Overlay) -> list[int]:
     return [width for *_, width in inputs]
 
 
-def _layer_values(base: PreTrainedModel, index: int, moe: MoELayer | None) -> LayerValues:
-    decoder, config = decoder_layers(base)[index][1], base.config.get_text_config()
-    hidden, roles = config.hidden_size, linear_roles(base, [index])
-    sizes = {name: getattr(*owner_of(base, name)).shape for name in roles}
+def _layer_values(
+    config: PreTrainedConfig, prefix: str, decoder: nn.Module, maps: dict[str, torch.Size], moe: MoELayer | None
+) -> LayerValues:
+    hidden, sizes = config.hidden_size, [size for name, size in maps.items() if name.startswith(f"{prefix}.")]
     # A map that leaves the residual stream keeps its output, and one that returns to it keeps its input.
-    kept = 4 * hidden + sum(inputs if outputs == hidden else outputs for outputs, inputs in sizes.values())
+    kept = 4 * hidden + sum(inputs if outputs == hidden else outputs for outputs, inputs in sizes)
     normed = _normed_queries_and_keys(decoder)
     kept, kept_float32, passing = kept + normed, 0, 4 * hidden
     if moe:
@@ -114,7 +120,7 @@ def _layer_values(base: PreTrainedModel, index: int, moe: MoELayer | None) -> La
             heads, keys, values = module.num_v_heads, module.head_k_dim, module.head_v_dim
             kept_float32 += heads * (10 * keys + 7 * values + 5 * _DELTA_CHUNK) + state // _DELTA_CHUNK
     has_indexer = any("indexer" in name for name, _ in decoder.named_modules())
-    scores = 4 * config.per_layer_config[index].num_attention_heads if has_indexer else 0
+    scores = 4 * config.per_layer_config[-1].num_attention_heads if has_indexer else 0
     return LayerValues(kept, kept_float32, 2 * hidden + normed, passing, scores)
 
 

@@ -145,6 +145,15 @@ class MoETrainer(OverlayTrainer):
     def floating_point_ops(self, inputs: Inputs) -> int:
         return 0
 
+    @property
+    def _replicated(self) -> list[Tensor]:
+        return [tensor for tensor in self.model.overlay.parameters() if not ranks.is_sharded_tensor(tensor)]
+
+    def share_replicated_tensors(self, model: nn.Module) -> None:
+        """`training_step` averages their gradients together, once a step."""
+        for tensor in self._replicated if ranks.world_size() > 1 else ():
+            torch.distributed.broadcast(tensor.data, 0)
+
     def training_step(self, model: nn.Module, inputs: Inputs, num_items_in_batch: int = 1) -> Tensor:
         model.train()
         own, draw = inputs["examples"], self._anchor.take_draw() if self._anchor else None
@@ -166,6 +175,8 @@ class MoETrainer(OverlayTrainer):
                     replay, replay_labels = batch.part(range(len(own), len(examples)))
                     loss = loss + draw.loss(replay, hidden[replay_labels], head)
                 self.accelerator.backward(loss)
+        if ranks.is_sharded(self.runner.model) and self.accelerator.sync_gradients:
+            ranks.average([tensor.grad for tensor in self._replicated if tensor.grad is not None])
         if (period := self.args.torch_empty_cache_steps) and self.state.global_step % period == 0:
             clear_device_cache()
         return total

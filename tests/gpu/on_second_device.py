@@ -1,13 +1,15 @@
 """Tests that run with the simulated device as the process's accelerator. test_second_device.py starts them."""
 
 import json
+from dataclasses import replace
 
 import pytest
 import torch
 
-from eval.gpu import simulated
+from eval.gpu import simulated, stand_ins
+from eval.gpu.__main__ import main as for_a_gpu_machine
 from moe_ft import MoEAdapter, load_model
-from moe_ft.engine import trials
+from moe_ft.engine import hardware, trials
 from moe_ft.engine.runner import Runner
 from tests.conftest import cli, train_flags, words
 from tests.engine.test_quantized import publish_quantised
@@ -21,6 +23,7 @@ SHORT = "--max_steps 2 --dtype auto"
 
 @pytest.fixture(autouse=True)
 def ampere(monkeypatch):
+    monkeypatch.setattr(hardware, "GPU", replace(hardware.GPU, sample_answer_tokens=4))
     simulated.become("ampere")
     for name in ("TEXT_TOKENS", "TURN_TOKENS", "ANSWER_TOKENS", "WHOLE_ANSWER_TOKENS"):
         monkeypatch.setattr(f"moe_ft.retention.sampling.{name}", 9)
@@ -144,8 +147,28 @@ def test_other_methods_train(kind, flags, base, data, tmp_path):
     assert simulated.counts["launches"] > 1000
 
 
+def test_a_run_that_would_not_fit_lowers_its_rank_and_says_so(base, data, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("moe_ft.training.planning.find_spec", lambda _: None)
+    monkeypatch.setattr("moe_ft.training.memory_plan.Footprint.fits", lambda self, _: self.shapes.trainable < 15_000)
+    assert cli(*train_flags(base, data, tmp_path, SHORT, "--replay none --report false")) == 0
+    assert "it takes --lora_rank 4" in capsys.readouterr().err and "lora_rank: 4" in (tmp_path / "run.yaml").read_text()
+    assert json.loads((tmp_path / "adapter_config.json").read_text())["lora_rank"] == 4
+
+
 def test_preferences_train(base, tmp_path):
     rows = [{"prompt": row["prompt"], "chosen": "yes", "rejected": "no"} for row in chat_rows(16)]
     data = write_rows(tmp_path / "pairs.jsonl", rows)
     assert cli(*train_flags(base, data, tmp_path / "run", SHORT, "--report false")) == 0
     assert simulated.counts["outer"]
+
+
+def test_the_command_for_a_gpu_machine(capsys, monkeypatch):
+    flags = ["--shapes", "tiny", "--layers", "2", "--length", "80", "--rows", "24"]
+    for_a_gpu_machine(["check", *flags])
+    assert "| the Triton experts | right |" in capsys.readouterr().out
+    quick = "--replay_tokens 500 --eval_tokens 50 --skill_requests 0 --sample_answers 0 --learning_rate 1e-2"
+    for_a_gpu_machine(["run", *flags, *quick.split()])
+    assert "| Seconds |" in capsys.readouterr().out
+    monkeypatch.setitem(simulated.KERNELS, "outer", lambda *arguments: -stand_ins.outer(*arguments))
+    with pytest.raises(SystemExit, match="Failed: check"):  # after its trial, so that only the whole gradient shows it
+        for_a_gpu_machine(["check", *flags])

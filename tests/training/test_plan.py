@@ -36,16 +36,33 @@ def test_the_counts_are_those_of_the_run(method, base, train, tmp_path, capsys):
     assert (figure("total", text), figure("trainable", text)) == (tiny_model().num_parameters(), trained)
 
 
-def test_the_advised_flags_fit_a_30b_model_on_a_24_gb_card(qwen3_30b, capsys):
-    command = "plan --model", qwen3_30b, "--memory 24GiB --token_budget 4096"
+def test_a_30b_model_fits_a_24_gb_card_with_one_flag(qwen3_30b, capsys):
+    command = "plan --model", qwen3_30b, "--memory 24GiB"
     assert cli(*command) == 0
     text = capsys.readouterr().out
-    assert figure("total", text) == pytest.approx(30.5e9, rel=0.01) and figure(
-        "active for each token", text
-    ) == pytest.approx(3.3e9, rel=0.03)
-    flags = text.partition("Add: ")[2]
-    assert "--quantize nf4" in flags
-    assert cli(*command, flags) == 0 and "so it fits" in capsys.readouterr().out
+    assert figure("total", text) == pytest.approx(30.5e9, rel=0.01)
+    assert figure("active for each token", text) == pytest.approx(3.3e9, rel=0.03)
+    assert text.endswith("Add: --quantize nf4\n")
+    assert cli(*command, "--quantize nf4") == 0
+    assert "so it fits. For that, it takes --optim adamw_bnb_8bit --lora_rank 4" in capsys.readouterr().out
+    assert cli(*command, "--quantize nf4 --lora_rank 8 --optim adamw_torch_fused") == 0  # what is named stays
+    assert "too much" in capsys.readouterr().out
+
+
+def test_whole_layers_are_divided_between_shards(qwen3_30b, capsys):
+    for shards, verdict in ((1, "too much"), (8, "so it fits")):
+        assert cli("plan --model", qwen3_30b, f"--memory 80GiB --method full --fsdp_size {shards}") == 0
+        assert verdict in capsys.readouterr().out
+
+
+def test_the_time_follows_the_rate_and_the_method(qwen3_30b, capsys):
+    def speed(flags):
+        assert cli("plan --model", qwen3_30b, "--memory 1000GB", flags) == 0
+        return float(re.search(r"about ([\d,]+) tokens a second", capsys.readouterr().out)[1].replace(",", ""))
+
+    plain = speed("--tflops 100 --replay none")
+    assert plain == pytest.approx(0.35 * 100e12 / (4 * (3.35e9 + 48 * 4096 * 2048)), rel=0.02)
+    assert speed("--tflops 200") == pytest.approx(2 * plain / 1.15, rel=0.01)
 
 
 def test_train_checks_the_plan_before_loading(base, data, tmp_path, refused, monkeypatch):

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from moe_ft import ranks
 from moe_ft.engine import hardware
@@ -11,7 +12,8 @@ from moe_ft.engine.generation.rows import Row, add_tokens
 from moe_ft.engine.runner import Runner
 from moe_ft.progress import DECODING_WORK, count_work
 
-_BUDGETS_IN_A_BATCH = 4  # without gradients, a pass can be this many times as long as a training pass
+BUDGETS_IN_A_BATCH = 2  # without gradients, a pass can be this many times as long as a training pass
+_SHARE_OF_FREE = 3  # the rows' states take a third
 _FREE_PADDING = 48  # tokens a row; up to here, padding is cheaper than the extra steps of one more batch
 
 
@@ -30,9 +32,21 @@ def write_in_step(runner: Runner, rows: Sequence[Row]) -> Iterator[Row]:
         yield from mine
 
 
+def _most_rows(runner: Runner) -> int:
+    """A recurrent layer keeps megabytes for each row, however short it is."""
+    ids = torch.ones(1, 2, dtype=torch.long, device=runner.device)
+    cache = runner.model(input_ids=ids, use_cache=True, logits_to_keep=1, output_router_logits=False).cache
+    kept = tree_leaves([vars(layer) for layer in getattr(cache, "layers", ())])
+    row_bytes = sum(tensor.nbytes for tensor in kept if isinstance(tensor, Tensor))
+    affordable = hardware.free_memory(runner.device) // _SHARE_OF_FREE // max(row_bytes, 1)
+    return max(min(affordable, hardware.profile_of(runner.device).padded_rows), 1)
+
+
 def _groups(runner: Runner, rows: Sequence[Row]) -> list[list[Row]]:
     """Batches of prompts of about one length."""
-    most_rows, most_tokens = hardware.profile_of(runner.device).padded_rows, _BUDGETS_IN_A_BATCH * runner.token_budget
+    most_rows, most_tokens = _most_rows(runner), BUDGETS_IN_A_BATCH * runner.token_budget
+    if ranks.is_sharded(runner.model):  # each step gathers the whole base, so each rank should have a full batch
+        most_rows, most_tokens = min(ranks.from_all(most_rows)) * ranks.world_size(), most_tokens * ranks.world_size()
     groups: list[list[Row]] = []
     for row in sorted(rows, key=lambda row: len(row.request.prompt)):
         group, length = groups[-1] if groups else [], len(row.request.prompt)
