@@ -15,6 +15,7 @@ from unittest.mock import patch
 
 import numpy as np
 import torch
+from filelock import FileLock
 from transformers import AutoModelForCausalLM
 
 from eval.common import GRANITE, code_digest, markdown
@@ -38,7 +39,8 @@ class Run(NamedTuple):
     flags: str = ""
     peer_rate: float | None = None  # makes it plain LoRA, which TRL can train
     mixed_in: str = ""  # real or own
-    without: str = ""  # a kind of replay
+    without: tuple[str, ...] = ()  # kinds of replay
+    solves: bool = True  # whether it is asked the gsm8k problems, which take longer than its training
 
 
 TASKS = {"banking77": 16, "intent_zh": 8, "esperanto": 20}  # rows in a step, which make about equally many tokens
@@ -51,10 +53,17 @@ _PEERS = {
     **{f"LoRA {rate:g}": Run(_LORA, rate) for rate in (1e-4, 3e-4, 1e-3, 2e-3)},
     **{f"LoRA {rate:g} + own samples": Run(_LORA, rate, "own") for rate in (3e-4, 1e-3, 2e-3)},
 }
+_KINDS_OF_REPLAY = {  # as the manual groups them
+    "text": ("text",),
+    "requests": ("request", "whole answer"),
+    "near": ("near",),
+    "turns": ("turns",),
+    "other kinds": ("system", "tools", "refusal", "long input"),
+}
 _ABLATIONS = {
-    "without shield": Run("--shield false"),
-    "without anchor": Run("--anchor_weight 0"),
-    **{f"without {kind}": Run(without=kind) for kind in KINDS},
+    "without shield": Run("--shield false", solves=False),
+    "without anchor": Run("--anchor_weight 0", solves=False),
+    **{f"without {name}": Run(without=kinds, solves=False) for name, kinds in _KINDS_OF_REPLAY.items()},
 }
 RUNS = {
     "moe_ft auto": Run(),
@@ -85,9 +94,10 @@ class Benchmark:
     def cached(self, name: str, settings: object, compute: Callable[[], Any]) -> Any:
         key = repr((self.code, settings, [getattr(self.options, option) for option in _MEASURING_OPTIONS]))
         path = self.options.output_dir / "cache" / f"{name} {hashlib.sha256(key.encode()).hexdigest()[:12]}.json"
-        if not path.exists():
-            write_json(path, compute())
-            gc.collect()
+        with FileLock(path.with_suffix(".lock")):  # several processes can share the runs
+            if not path.exists():
+                write_json(path, compute())
+                gc.collect()
         return read_json(path)
 
     def _base(self) -> Runner:
@@ -98,10 +108,10 @@ class Benchmark:
         return self.measures.on_task(runner, name, self.options.test_steps * TASKS[name])
 
     def result(self, task: str, run: str, seed: int) -> dict[str, Any]:
-        before = self.cached(f"{task.removesuffix(WHOLE)} base", (), lambda: self._on_task(self._base(), task))
-        solved = self.cached("gsm8k base", (), lambda: self.measures.gsm8k(self._base()))
         settings = RUNS[run], self.options.steps, self.options.peer_engine
         after = self.cached(f"{task} {run} {seed}", settings, lambda: self._measure(task, RUNS[run], seed))
+        before = self.cached(f"{task.removesuffix(WHOLE)} base", (), lambda: self._on_task(self._base(), task))
+        solved = self.cached("gsm8k base", (), lambda: self.measures.gsm8k(self._base()))
         by_loss = after["exact_match"] is None
         pairs = {name: list(zip(old, after["skills"][name], strict=True)) for name, old in before["skills"].items()}
         return after | {
@@ -109,7 +119,7 @@ class Benchmark:
             "gain_name": "fall in loss" if by_loss else "rise in exact match",
             "skills": {name: paired_score(own) for name, own in pairs.items()},
             "all_skills": paired_score([pair for own in pairs.values() for pair in own]),
-            "gsm8k": paired_score(list(zip(solved, after["gsm8k"], strict=True))),
+            "gsm8k": after["gsm8k"] and paired_score(list(zip(solved, after["gsm8k"], strict=True))),
         }
 
     def _measure(self, task: str, run: Run, seed: int) -> dict[str, Any]:
@@ -118,7 +128,7 @@ class Benchmark:
             gc.collect()
             tuned = Runner(load_model(Path(folder, "export")))
             figures = self._on_task(tuned, task) | self.measures.divergences(tuned)
-            return figures | {"gsm8k": self.measures.gsm8k(tuned), "training": training}
+            return figures | {"gsm8k": self.measures.gsm8k(tuned) if run.solves else None, "training": training}
 
     def _mixed_in(self, kind: str, tokens: int) -> list[Example]:
         if kind == "real":
@@ -145,7 +155,7 @@ class Benchmark:
             return self._train_with_trl(rows, settings, folder / "export")
         write_json(folder / "rows.json", [row.to_row() for row in rows])
         flags = [f"--{key}={value}" for key, value in settings.items()] + run.flags.split()
-        with patch.dict(KINDS, {run.without: (0, 1)} if run.without else {}):
+        with patch.dict(KINDS, dict.fromkeys(run.without, (0, 1))):
             if moe_ft(
                 ["train", f"--model={options.model}", f"--data={folder / 'rows.json'}", "--report=false", *flags]
             ):
@@ -178,7 +188,7 @@ def _row(result: dict[str, Any]) -> list[str]:
         f"{result['gain']:.3f}{error}",
         _change(result["all_skills"]),
         ", ".join(worse) or "none",
-        _change(result["gsm8k"]),
+        _change(result["gsm8k"]) if result["gsm8k"] else "",
         f"{mean(list(result['kl'].values())):.4f}",
         f"{max(result['first_token_kl'].values()):.3f}",
     ]
@@ -208,13 +218,11 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument(
         "--runs", nargs="+", default=DEFAULT_RUNS, metavar="TASK:RUN[:SEED]", help=f"Runs: {', '.join(RUNS)}."
     )
-    parser.add_argument("--steps", type=int, default=50, help="50 steps are about 50,000 tokens of the chat tasks.")
-    parser.add_argument("--test_steps", type=int, default=16, help="The test set's size, in steps' worth of rows.")
-    parser.add_argument("--eval_tokens", type=int, default=3000, help="Of each original domain.")
-    parser.add_argument(
-        "--peer_engine", choices=("trl", "moe_ft"), default="trl", help="moe_ft trains the same LoRA sooner."
-    )
-    parser.add_argument("--skill_requests", type=int, default=24, help="Checkable requests for each skill.")
+    parser.add_argument("--steps", type=int, default=30, help="30 steps are 41,000 tokens of banking77.")
+    parser.add_argument("--test_steps", type=int, default=14, help="The test set's size, in steps' worth of rows.")
+    parser.add_argument("--eval_tokens", type=int, default=1500, help="Of each original domain.")
+    parser.add_argument("--peer_engine", choices=("trl", "moe_ft"), default="moe_ft", help="Both train the same LoRA.")
+    parser.add_argument("--skill_requests", type=int, default=12, help="Checkable requests for each skill.")
     parser.add_argument("--problems", type=int, default=200, help="Of gsm8k.")
     parser.add_argument("--answer_tokens", type=int, default=320, help="For each of those.")
     options = parser.parse_args(arguments)

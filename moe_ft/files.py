@@ -36,6 +36,11 @@ def files_under(folder: Path) -> list[str]:
     return sorted(path.relative_to(folder).as_posix() for path in found)
 
 
+def share_like_its_folder(file: Path) -> None:
+    """safetensors makes files that only their owner can read, and a server often runs as another user."""
+    file.chmod(file.parent.stat().st_mode & 0o666)
+
+
 def flush_to_disk(path: Path) -> None:
     for file in path.rglob("*") if path.is_dir() else [path]:
         if file.is_file():

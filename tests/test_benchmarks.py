@@ -37,7 +37,7 @@ def test_the_frontier_runs_and_goes_on_from_its_cache(base, tmp_path, monkeypatc
         for split in ("train", "test"):
             write_rows(tmp_path / name / f"{split}.jsonl", chat_rows(seed=seed))
     flags = f"--data {tmp_path} --output_dir {tmp_path} --model {base} --steps 2 --eval_tokens 50".split()
-    flags += ["--skill_requests=1", "--problems=4", "--answer_tokens=4", "--runs"]
+    flags += ["--skill_requests=1", "--problems=4", "--answer_tokens=4", "--peer_engine=trl", "--runs"]
     flags += ["banking77:LoRA 0.001 + own samples", "banking77-whole:without near:1"]
     monkeypatch.setattr("moe_ft.retention.job.MIN_REPLAY_TOKENS", 700)
     monkeypatch.setattr(frontier, "MIN_REPLAY_TOKENS", 700)
@@ -47,7 +47,7 @@ def test_the_frontier_runs_and_goes_on_from_its_cache(base, tmp_path, monkeypatc
     frontier.main(flags)
     assert len(table.splitlines()) == 4 and table == (tmp_path / "frontier.md").read_text()
     with pytest.raises(AttributeError):  # other flags are measured anew
-        frontier.main(["--peer_engine=moe_ft", *flags])
+        frontier.main([*flags, "--peer_engine=moe_ft"])
     monkeypatch.setattr(frontier, "code_digest", lambda: "other code")
     with pytest.raises(AttributeError):
         frontier.main(flags)

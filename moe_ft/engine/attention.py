@@ -70,7 +70,7 @@ class _Call:
         shared, length = key.shape[2] - query.shape[2], key.shape[2]
         spans = spans_of([np.arange(shared), np.arange(length)], key.device)
         rows = [_by_node(states) for states in (F.pad(query, (0, 0, shared, 0)), key, value)]
-        return varlen_attention.varlen_attention(*rows, spans, *self.settings(query))[None, shared:]
+        return varlen_attention.varlen_attention(rows, spans, *self.settings(query))[None, shared:]
 
     def trusts(self, kernel: str, query: Tensor, key: Tensor, value: Tensor) -> bool:
         """Whether the method `kernel` gives what the family's own function does."""
@@ -117,7 +117,7 @@ def _attend(
     batch: Batch | None = options.pop(BATCH_KWARG, None)
     call = _Call(kind, module, options, may_replace=bool(batch and not batch.keeps_stock_attention))
     if batch is None:
-        if attention_mask is None and compat.attention_implementation(module.config) in PADDED_NAMES.values():
+        if attention_mask is None and compat.attention_implementation(vars(module)["config"]) in PADDED_NAMES.values():
             raise NotPackable  # the family does not pass keywords on to its attention
         return call.stock(query, key, value, attention_mask)
     mask_size = 0 if attention_mask is None else attention_mask.numel()
@@ -130,7 +130,7 @@ def _attend(
     has_flash = hardware.has_fast_kernels(query.device) and varlen_attention.suits(query, value)
     if has_flash and call.trusts("flash", query, key, value):
         by_node = map(_by_node, (query, key, value))
-        output = varlen_attention.varlen_attention(*by_node, batch.spans, *call.settings(query))
+        output = varlen_attention.varlen_attention(by_node, batch.spans, *call.settings(query))
         return output.unflatten(0, (len(query), -1)), None
     return _by_group(call, batch, query, key, value) if batch.groups else call.on_rows(query, key, value), None
 

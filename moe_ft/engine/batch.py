@@ -79,7 +79,7 @@ class Batch:
 def spans_of(rows: Sequence[np.ndarray], device: torch.device) -> Spans:
     """Each row may begin with nodes of the one before it. The rest are its own, and count up through the batch."""
     own_counts = np.diff(np.maximum.accumulate([-1, *(nodes[-1] for nodes in rows)]))
-    rows, own_counts = [rows[place] for place in np.flatnonzero(own_counts)], own_counts[own_counts > 0]
+    rows, own_counts = [rows[place] for place in np.flatnonzero(own_counts).tolist()], own_counts[own_counts > 0]
     lengths = np.array([len(nodes) for nodes in rows])
     query_ends, key_ends = (put_on(device, np.cumsum([0, *counts], dtype=np.int32)) for counts in (own_counts, lengths))
     key_nodes = put_on(device, np.concatenate(rows)) if lengths.sum() > own_counts.sum() else None

@@ -1,6 +1,6 @@
 """A bank of experts: one forward and one backward pass, written over tiles of any kind."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
@@ -33,7 +33,7 @@ class Bank:
         return [factor for factor in (self.up.a, self.up.b, self.down.a, self.down.b) if factor is not None]
 
     @property
-    def description(self) -> Hashable:
+    def description(self) -> tuple[object, ...]:
         """What decides which kernels are built for it."""
         matrix = self.up.matrix
         form = (matrix.dtype, matrix.stride(2)) if isinstance(matrix, Tensor) else getattr(matrix, "coding", None)

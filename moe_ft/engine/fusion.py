@@ -20,7 +20,7 @@ _forms: dict[type, bool] = {}  # what `_counts_from_one` found for each class
 
 
 def _norm(module: nn.Module, states: Tensor, weight: Tensor) -> Tensor:
-    epsilon = getattr(module, "variance_epsilon", None) or module.eps
+    epsilon = vars(module).get("variance_epsilon") or vars(module)["eps"]
     if not _counts_from_one(module):
         return F.rms_norm(states, weight.shape, weight, epsilon)
     normed = F.rms_norm(states, weight.shape, None, epsilon)
@@ -30,7 +30,7 @@ def _norm(module: nn.Module, states: Tensor, weight: Tensor) -> Tensor:
 def _counts_from_one(module: nn.Module) -> bool:
     """Some families scale by `1 + weight`."""
     if type(module) not in _forms:
-        ones = torch.ones(1, len(module.weight), device="cpu")
+        ones = torch.ones(1, len(cast(Tensor, module.weight)), device="cpu")
         _forms[type(module)] = bool(_stock_norm(module, ones, 0 * ones[0]).any())
     return _forms[type(module)]
 
@@ -42,9 +42,9 @@ def _stock_norm(module: nn.Module, states: Tensor, weight: Tensor) -> Tensor:
 
 
 def _fused_norm(module: nn.Module, states: Tensor, *others: Tensor, **options: object) -> Tensor:
-    weight = module.weight
+    weight = cast(Tensor, module.weight)
     is_plain = not (others or options) and weight.dtype == states.dtype and weight.shape == states.shape[-1:]
-    case = type(module), states.device, states.dtype, weight.shape
+    case = type(module), states.device, states.dtype, len(weight)
     inputs = partial(trials.random_tensors, states, (8, len(weight)), weight.shape)
     if is_plain and trials.is_trusted(
         "a fused norm", case, partial(_norm, module), partial(_stock_norm, module), inputs

@@ -159,7 +159,7 @@ def free_memory(device: torch.device) -> int:
 
 
 def _local_processes() -> int:
-    return int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("WORLD_SIZE", 1))
+    return int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("WORLD_SIZE", "1"))
 
 
 def peak_memory(device: torch.device) -> int:

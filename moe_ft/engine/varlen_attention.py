@@ -1,5 +1,6 @@
 """Causal attention over a whole pass in one call of torch's flash kernel, with sliding windows and sinks."""
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -25,9 +26,10 @@ def suits(query: Tensor, value: Tensor) -> bool:
 
 
 def varlen_attention(
-    query: Tensor, key: Tensor, value: Tensor, spans: Spans, scale: float, window: int | None, sinks: Tensor | None
+    states: Iterable[Tensor], spans: Spans, scale: float, window: int | None, sinks: Tensor | None
 ) -> Tensor:
-    """Takes and gives (nodes, heads, size)."""
+    """The queries, keys and values, and the result, are (nodes, heads, size)."""
+    query, key, value = states
     size = value.shape[-1]
     if spans.key_nodes is not None:
         key, value = key.index_select(0, spans.key_nodes), value.index_select(0, spans.key_nodes)

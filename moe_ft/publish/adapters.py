@@ -11,6 +11,7 @@ from torch import Tensor
 from moe_ft.anatomy.classes import published_class, text_name, weightless_model
 from moe_ft.anatomy.layers import MoELayer
 from moe_ft.errors import UserError
+from moe_ft.files import share_like_its_folder
 from moe_ft.overlay.config import WEIGHTS_FILE
 from moe_ft.overlay.hooks import for_all_experts
 from moe_ft.overlay.tensors import Overlay
@@ -125,6 +126,7 @@ class Adapter:
     ) -> None:
         named = {f"base_model.model.{key}": t.to(dtype or t.dtype).contiguous().clone() for key, t in tensors.items()}
         save_file(named, folder / WEIGHTS_FILE, {"format": "pt"})
+        share_like_its_folder(folder / WEIGHTS_FILE)
         LoraConfig(
             r=self.config.lora_rank,
             lora_alpha=self.config.lora_alpha,  # type: ignore[arg-type]  # declared as int, but only ever divided

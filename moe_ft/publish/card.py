@@ -78,8 +78,8 @@ def _usage(config: OverlayConfig, folder: Path, format: str, checkpoint: Checkpo
         "trust": ", trust_remote_code=True" if "auto_map" in (settings or {}) else "",
     }
     lines = [f"from transformers import {auto}, AutoTokenizer", *(line.format(**names) for line in _LOADERS[format])]
-    if format == "overlay" and config.chat_template:
-        lines.append("tokenizer.chat_template = model.overlay.config.chat_template")
+    if format == "overlay":
+        lines += ["from moe_ft.loading import as_trained", "tokenizer = as_trained(tokenizer, model.overlay.config)"]
     return ["```python", *lines, *_ASKING, "```", ""]
 
 

@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 
 from moe_ft import compat
 from moe_ft.compat import revert_weight_conversion
-from moe_ft.files import write_json
+from moe_ft.files import share_like_its_folder, write_json
 from moe_ft.progress import track
 from moe_ft.storage.checkpoint import Checkpoint
 from moe_ft.storage.draft_layers import unloaded_tensors
@@ -38,7 +38,9 @@ def write_checkpoint(
     stays_precise = _precision_rule(source, dtype)
 
     def flush() -> None:
-        save_file(shard, folder / f"{len(shards)}.safetensors", {"format": "pt"})
+        file = folder / f"{len(shards)}.safetensors"
+        save_file(shard, file, {"format": "pt"})
+        share_like_its_folder(file)
         shards.append(list(shard))
         shard.clear()
 

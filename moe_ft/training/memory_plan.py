@@ -17,7 +17,7 @@ from moe_ft.training.shapes import LayerValues, Shapes
 GB = 1e9
 _MIN_BUDGET = 256
 # Float32 tensors the size of a chunk of logits, at the worst moment.
-_LOGIT_COPIES = {"loss": 3.5, "anchor": 5, "report": 5}
+_LOGIT_COPIES = {"loss": 3.5, "anchor": 6, "report": 5}
 _SHIELD_COPIES = 0.65  # the share of LoRA that the shield copies in each step
 _PROMPT_TOKENS = 80  # of a sample of replay
 _FACTORISING_BYTES = 0.2 * GB

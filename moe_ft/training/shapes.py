@@ -1,5 +1,6 @@
 """The sizes of a model with its overlay that decide its memory and its speed. They need no weights."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -89,8 +90,13 @@ def _key_heads(config: PreTrainedConfig) -> int:
     return getattr(config, "num_key_value_heads", None) or config.num_attention_heads
 
 
+def _delta_sizes(module: nn.Module) -> list[int]:
+    """A gated delta rule's heads, and the sizes of its keys and values. Zeros for any other module."""
+    return [vars(module).get(name, 0) for name in ("num_v_heads", "head_k_dim", "head_v_dim")]
+
+
 def _delta_state(module: nn.Module) -> int:
-    return getattr(module, "num_v_heads", 0) * getattr(module, "head_k_dim", 0) * getattr(module, "head_v_dim", 0)
+    return math.prod(_delta_sizes(module))
 
 
 def _shielded(overlay: Overlay) -> list[int]:
@@ -117,7 +123,7 @@ def _layer_values(
         passing += moe.top_k * max(2 * up, up + hidden)
     for module in decoder.modules():
         if state := _delta_state(module):  # without flash-linear-attention, which keeps far less
-            heads, keys, values = module.num_v_heads, module.head_k_dim, module.head_v_dim
+            heads, keys, values = _delta_sizes(module)
             kept_float32 += heads * (10 * keys + 7 * values + 5 * _DELTA_CHUNK) + state // _DELTA_CHUNK
     has_indexer = any("indexer" in name for name, _ in decoder.named_modules())
     scores = 4 * config.per_layer_config[-1].num_attention_heads if has_indexer else 0

@@ -71,7 +71,7 @@ class Chat:
             del history[:2]
 
     def _write(self, runner: Runner, prompt: np.ndarray) -> str:
-        encoder, printer = self.encoder, _Printer(self.encoder.tokenizer)
+        encoder, printer = self.encoder, _Printer(self.encoder.tokenizer, clean_up_tokenization_spaces=False)
         assert encoder.limit
         stops = encoder.chat.stop_tokens(runner.model.generation_config)
 

@@ -218,3 +218,10 @@ def test_an_adapter_on_a_chained_base_says_so(finished_run, train, tmp_path, cap
     assert "earlier run had tuned" in (tmp_path / "adapter/README.md").read_text()
     export(tmp_path / "run", tmp_path / "merged")
     assert "earlier run had tuned" not in (tmp_path / "merged/README.md").read_text()
+
+
+@pytest.mark.parametrize("format", ["merged", "peft"])
+def test_weights_are_as_readable_as_the_other_files(format, train, tmp_path):
+    train(tmp_path / "run", "--max_steps 1 --replay none --report false")
+    assert cli("export", tmp_path / "run", "--to", tmp_path / "out", "--format", format) == 0
+    assert len({file.stat().st_mode for file in (tmp_path / "out").iterdir()}) == 1
