@@ -1,15 +1,21 @@
-"""Times moe_ft beside TRL with PEFT. Contenders take turns, each in its own process, with retention off."""
+"""Times moe_ft beside TRL with PEFT. Contenders take turns, each in its own process.
+
+`default` is LoRA with retention. The other methods run without it.
+"""
 
 import argparse
-import json
-import subprocess
+import multiprocessing
+import os
 import sys
 import tempfile
 import time
-from pathlib import Path
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
+import torch
 from transformers import AutoModelForCausalLM, TrainerCallback, set_seed
 
 from eval.common import GRANITE, markdown, small_tokenizer
@@ -31,7 +37,7 @@ PEERS: dict[str, dict[str, Any]] = {
     "trl-no-checkpointing": {"gradient_checkpointing": False},
     "trl-grouped": {"gradient_checkpointing": False, "train_sampling_strategy": "group_by_length"},
 }
-METHODS = ("lora", "plugin", "experts", "last", "full")
+METHODS = ("default", "lora", "plugin", "experts", "last", "full")
 COLUMNS = ("Case", "Contender", "Tokens/s", "Whole command, s", "Peak GB", "Of product rate", "Mean loss", "Trainable")
 
 
@@ -104,15 +110,18 @@ def work(options: argparse.Namespace, case: str, contender: str, folder: str) ->
         configure(
             adapter.model.overlay,
             RunSettings(),
-            contender,
+            "lora" if contender == "default" else contender,
             lambda: measure_usage(Runner.base_of(adapter), examples[:1]),
         )
         adapter.model.rebuild()
         if contender == "plugin":
             adapter.warm_up(examples, tokenizer, replay=None, tokens=256, steps=())
-        lean = {"optim": "adafactor"} if contender == "full" else {}
+        own = {"default": {"replay": "self"}, "full": {"optim": "adafactor"}}.get(contender, {})
         trainer = MoETrainer(
-            adapter.model, MoETrainingArguments(replay="none", **settings | lean), examples, processing_class=tokenizer
+            adapter.model,
+            MoETrainingArguments(**settings | {"replay": "none"} | own),
+            examples,
+            processing_class=tokenizer,
         )
     trainer.add_callback(clock)
     loss = trainer.train().training_loss
@@ -127,16 +136,21 @@ def work(options: argparse.Namespace, case: str, contender: str, folder: str) ->
     return {"speed": speed, "memory": memory, "share": share, "loss": loss, "trainable": trainable}
 
 
-def timed_process(arguments: list[str], case: str, contender: str) -> dict[str, Any] | None:
-    with tempfile.TemporaryDirectory() as folder:
-        start = time.perf_counter()
-        command = [sys.executable, "-m", "eval.speed", *arguments, "--worker", case, contender, folder]
-        process = subprocess.run(command, capture_output=True, text=True)
-        if process.returncode == -9 or "out of memory" in process.stderr.lower():
-            return None
-        if process.returncode:
-            raise SystemExit(process.stderr)
-        return json.loads(Path(folder, "result.json").read_text()) | {"seconds": time.perf_counter() - start}
+def _work_quietly(options: argparse.Namespace, case: str, contender: str) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as folder, open(os.devnull, "w") as nowhere:
+        for stream in (sys.__stdout__, sys.__stderr__):
+            os.dup2(nowhere.fileno(), stream.fileno())
+        return work(options, case, contender, folder)
+
+
+def timed_process(options: argparse.Namespace, case: str, contender: str) -> dict[str, Any] | None:
+    """None if it ran out of memory. On a GPU, imports would take longer than the work, so they are done once."""
+    context = multiprocessing.get_context("forkserver" if hardware.has_gpu() else "spawn")
+    context.set_forkserver_preload(["eval.speed", "eval.peer"])
+    start = time.perf_counter()
+    with ProcessPoolExecutor(1, context) as pool, suppress(BrokenProcessPool, torch.OutOfMemoryError):
+        return pool.submit(_work_quietly, options, case, contender).result() | {"seconds": time.perf_counter() - start}
+    return None
 
 
 def main(arguments: list[str]) -> None:
@@ -154,14 +168,10 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("--layers", type=int, help="Of a random model; by default all of its shape's.")
     parser.add_argument("--learning_rate", type=float, default=1e-4)
     parser.add_argument("--rounds", type=int, default=1, help="The fastest round of each contender counts.")
-    parser.add_argument("--worker", nargs=3, help=argparse.SUPPRESS)
     options = parser.parse_args(arguments)
-    if options.worker:
-        Path(options.worker[2], "result.json").write_text(json.dumps(work(options, *options.worker)))
-        return
     print(markdown([COLUMNS]), end="")
     for case in options.cases:
-        rounds = [[timed_process(arguments, case, name) for name in options.contenders] for _ in range(options.rounds)]
+        rounds = [[timed_process(options, case, name) for name in options.contenders] for _ in range(options.rounds)]
         for name, results in zip(options.contenders, zip(*rounds, strict=True), strict=True):
             best = max(filter(None, results), key=lambda result: result["speed"], default=None)
             row = "{speed:.0f} | {seconds:.0f} | {gb:.1f} | {share:.0%} | {loss:.3f} | {trainable:,}"

@@ -156,19 +156,20 @@ def make_batch(
     return batch
 
 
-def one_token_each(tokens: list[int], positions: Tensor) -> Batch:
+def one_token_each(ids: Tensor, memory: KeyValues) -> Batch:
     """A step of generation, packed."""
-    ids, nodes = put_on(positions.device, np.array(tokens)), torch.arange(len(tokens), device=positions.device)
+    positions, nodes = memory.positions, torch.arange(len(ids), device=ids.device)
     return Batch(
-        members=list(range(len(tokens))),
+        members=list(range(len(ids))),
         inputs={"use_cache": False} | _packed_inputs(ids, positions),
         uses=torch.ones_like(ids),
         positions=positions,
         predictors=nodes,
         targets=ids[:0],
-        label_counts=[0] * len(tokens),
-        nodes=list(np.arange(len(tokens))[:, None]),
+        label_counts=[0] * len(ids),
+        nodes=list(np.arange(len(ids))[:, None]),
         groups=[Group(nodes[:, None], 0)],
+        memory=memory,
     )
 
 

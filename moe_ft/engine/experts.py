@@ -91,7 +91,7 @@ def run_experts(
     if scales_inputs:
         return apply(rows * weights.reshape(-1, 1), ids[:, None], is_used).view(*index.shape, -1).sum(1)
     rows = apply(rows, ids[:, None], is_used)
-    columns = members if isinstance(members, Tensor) else hardware.put_on(ids.device, torch.tensor(members))
+    columns = members if isinstance(members, Tensor) else hardware.constant(ids.device, tuple(members))
     rows = compat.post_expert_norm(module)(rows, columns[ids])
     return (rows.view(*index.shape, -1) * weights[..., None]).sum(1).to(hidden.dtype)
 

@@ -5,8 +5,11 @@ import os
 import platform
 import sys
 import time
-from contextlib import AbstractContextManager, nullcontext
+import warnings
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -94,6 +97,13 @@ def has_fast_kernels(device: torch.device) -> bool:
     return isinstance(version, tuple) and version >= (8, 0)
 
 
+@cache
+def has_slow_blas(device: torch.device) -> bool:
+    """On AMD's CPUs, MKL's float32 products take two to three times as long as oneDNN's."""
+    has_both = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
+    return device.type == "cpu" and has_both and "AMD" in str(torch.cpu.get_capabilities().get("cpu_name"))
+
+
 def default_dtype(device: torch.device) -> torch.dtype:
     """bfloat16 where the hardware has it. Emulated, it is ten to a hundred times slower than float32."""
     if profile_of(device).is_gpu:
@@ -110,6 +120,13 @@ def put_on(device: torch.device, values: np.ndarray | Tensor) -> Tensor:
     return tensor.pin_memory().to(device, non_blocking=True) if profile_of(device).is_gpu else tensor.to(device)
 
 
+@cache
+def constant(device: torch.device, values: tuple[int, ...]) -> Tensor:
+    """Copied once, since each copy would stall the device, and a recording could not repeat it."""
+    with torch.inference_mode(False):
+        return put_on(device, torch.tensor(values))
+
+
 def for_linear_algebra(tensor: Tensor) -> Tensor:
     """On a device that has float64 and factorisations, which Apple's lacks."""
     return tensor if profile_of(tensor.device).is_gpu else tensor.cpu()
@@ -119,6 +136,36 @@ def without_cudnn_attention(device: torch.device) -> AbstractContextManager[obje
     """cuDNN builds a plan for each new shape, and nearly every pass has one."""
     others = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
     return sdpa_kernel(others) if profile_of(device).is_gpu else nullcontext()
+
+
+def can_record(device: torch.device) -> bool:
+    return has_fast_kernels(device) and hasattr(_backend(device), "CUDAGraph")
+
+
+@cache
+def _recording_stream(device: torch.device) -> Any:
+    """Always the same, since cuBLAS keeps a workspace for each."""
+    return _backend(device).Stream(device)
+
+
+def record(work: Callable[[], Tensor], device: torch.device) -> Callable[[], Tensor]:
+    """Returns a function that launches the same kernels on the same memory. `work` must not wait for the device."""
+    backend = _backend(device)
+    graph, stream = backend.CUDAGraph(), _recording_stream(device)
+    stream.wait_stream(backend.current_stream(device))
+    with backend.stream(stream), warnings.catch_warnings(action="ignore"), ExitStack() as stack:
+        graph.capture_begin(capture_error_mode="thread_local")
+        stack.callback(graph.capture_end)
+        # A wait that reached the driver would leave it unable to end the recording.
+        stack.callback(backend.set_sync_debug_mode, backend.get_sync_debug_mode())
+        backend.set_sync_debug_mode("error")
+        output = work()
+
+    def replay() -> Tensor:
+        graph.replay()
+        return output
+
+    return replay
 
 
 def synchronize(device: torch.device) -> None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from moe_ft.engine import hardware
+from moe_ft.engine import hardware, host_products
 
 ChunkLoss = Callable[[Tensor, slice], Tensor]  # from a chunk's logits, and the rows that it covers
 
@@ -21,7 +21,7 @@ class Head:
     cap: float | None
 
     def logits(self, hidden: Tensor) -> Tensor:
-        logits = F.linear(hidden.to(self.weight) * self.scale, self.weight).float()
+        logits = host_products.linear(hidden.to(self.weight) * self.scale, self.weight).float()
         if self.bias is not None:
             logits = logits + self.bias * self.scale
         return logits if self.cap is None else self.cap * torch.tanh(logits / self.cap)

@@ -26,20 +26,29 @@ class KeyValues:
         """The next pass is a packed batch, in which these are the nodes of each new row's tokens."""
         counts = [len(own) for own in nodes]
         rows = np.repeat(len(self.lengths) + np.arange(len(nodes)), counts)
-        self._aim(rows, np.concatenate([np.arange(count) for count in counts]), np.concatenate(nodes))
+        positions = np.concatenate([np.arange(count) for count in counts])
         self.lengths += counts
-        self.is_extending = False
+        self._aim(*put_on(self.device, np.stack([rows, positions, np.concatenate(nodes)])))
+
+    def lengthen_rows(self) -> list[int]:
+        """By one token. Returns its position in each row."""
+        positions, self.lengths = self.lengths, [length + 1 for length in self.lengths]
+        return positions
 
     def extend_rows(self) -> None:
-        """The next pass has one token for each row."""
-        rows = np.arange(len(self.lengths))
-        self._aim(rows, np.array(self.lengths), rows)
-        self.lengths = [length + 1 for length in self.lengths]
-        self.is_extending = True
+        """The next pass has one token for each row in use."""
+        positions = self.lengthen_rows()
+        self._aim(*put_on(self.device, np.stack([np.arange(len(positions)), positions])))
 
-    def _aim(self, *indices: np.ndarray) -> None:
-        self._rows, self.positions, self._nodes = put_on(self.device, np.stack(indices))
-        self._next_buffer = 0
+    def extend_every_row(self, positions: Tensor) -> None:
+        """The next pass has one token for each row, in use or not, and attention reads the whole of each."""
+        self._aim(torch.arange(self.most_rows, device=self.device), positions)
+        self._shown = self.most_rows, self.most_length
+
+    def _aim(self, rows: Tensor, positions: Tensor, nodes: Tensor | None = None) -> None:
+        self._rows, self.positions, self._nodes = rows, positions, nodes
+        self._shown = len(self.lengths), max(self.lengths)
+        self.is_extending, self._next_buffer = nodes is None, 0
         self._visible: dict[int | None, Tensor] = {}
 
     def store(self, states: Tensor) -> Tensor:
@@ -50,12 +59,13 @@ class KeyValues:
         self._next_buffer += 1
         by_node = states[0].transpose(0, 1)
         buffer[self._rows, :, self.positions] = by_node if self.is_extending else by_node[self._nodes]
-        return buffer[: len(self.lengths), :, : max(self.lengths)]
+        rows, length = self._shown
+        return buffer[:rows, :, :length]
 
     def visible(self, window: int | None) -> Tensor:
         """(rows, 1, 1, length): what each row's newest token may attend to."""
         if window not in self._visible:
-            age = self.positions[:, None] - torch.arange(max(self.lengths), device=self.device)
+            age = self.positions[:, None] - torch.arange(self._shown[1], device=self.device)
             self._visible[window] = ((age >= 0) & (age < (window or self.most_length)))[:, None, None]
         return self._visible[window]
 

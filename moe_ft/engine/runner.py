@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from moe_ft import compat, ranks
 from moe_ft.anatomy.layers import ModelLike, decoder_layers, device_of, find_layers, has_experts, stock_model, unwrapped
-from moe_ft.engine import hardware
+from moe_ft.engine import hardware, host_products
 from moe_ft.engine.attention import PACKED_NAMES, PADDED_NAMES, NotPackable
 from moe_ft.engine.batch import BATCH_KWARG, Batch, make_batch, split_by_budget
 from moe_ft.engine.fusion import fused_layers
@@ -37,6 +37,8 @@ class Runner:
         self.model, self.state = stock_model(model), state
         self.device = device_of(self.model)
         self.share_prefixes = True
+        embeddings = self.model.get_input_embeddings().weight
+        self._has_slow_products = host_products.suits(embeddings, embeddings)
         self._config = self.model.config.get_text_config()
         self._attention = compat.attention_implementation(self._config).removeprefix("moe_ft_").removeprefix("padded_")
         self._state = state_of(self.model)
@@ -72,6 +74,8 @@ class Runner:
                 stack.enter_context(skipping_unread_tokens(self.model, *self.traits.last_layer))
             if hardware.has_fast_kernels(self.device):
                 stack.enter_context(fused_layers(self.model))
+            elif self._has_slow_products:
+                stack.enter_context(host_products.fast_linears(self.model))
             yield
 
     @contextmanager

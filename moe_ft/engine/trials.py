@@ -29,25 +29,47 @@ def is_trusted(
 ) -> bool:
     """Whether both give the same outputs and gradients on `inputs`. They run once for each `name` and `case`."""
     if (name, case) not in verdicts:
-        try:
-            fault = _difference(fast, plain, inputs())
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:  # compilers and drivers raise every kind
-            fault = f"it failed with {first_line(error)}"
-        if fault:
-            say(f"Not using {name} here, since {fault}. A slower path gives the same results.")
-        verdicts[name, case] = not fault
+        _judge(name, case, lambda: _difference(*_results(fast, plain, inputs())))
     return verdicts[name, case]
 
 
-def _difference(fast: Computation, plain: Computation, inputs: Sequence[Tensor]) -> str | None:
+def recorded(work: Callable[[], Tensor], case: Hashable, device: torch.device) -> Callable[[], Tensor]:
+    """A replay of the kernels of `work`, or else `work` itself. Running it again must change nothing."""
+    name, replay = "CUDA graphs", work
+
+    def record() -> str | None:
+        nonlocal replay
+        replay = hardware.record(work, device)
+        return _difference([replay()], [wanted])
+
+    if verdicts.get((name, case), True):
+        wanted = work()  # which also builds the kernels
+        _judge(name, case, record)
+    return replay if verdicts[name, case] else work
+
+
+def _judge(name: str, case: Hashable, find_fault: Callable[[], str | None]) -> None:
+    try:
+        fault = find_fault()
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # compilers and drivers raise every kind
+        fault = f"it failed with {first_line(error)}"
+    if fault:
+        say(f"Not using {name} here, since {fault}. A slower path gives the same results.")
+    verdicts[name, case] = not fault
+
+
+def _results(fast: Computation, plain: Computation, inputs: Sequence[Tensor]) -> list[list[Tensor]]:
     # Under activation checkpointing, what a trial saves must not count among the layer's tensors.
     own_saving = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
     with torch.inference_mode(False), torch.enable_grad(), own_saving:
-        results = [_outputs_and_gradients(computation, inputs) for computation in (fast, plain)]
-    tolerance = _TOLERANCES.get(results[1][0].dtype, _HALF_TOLERANCE)
-    for got, wanted in zip(*results, strict=True):
+        return [_outputs_and_gradients(computation, inputs) for computation in (fast, plain)]
+
+
+def _difference(fast: Sequence[Tensor], plain: Sequence[Tensor]) -> str | None:
+    tolerance = _TOLERANCES.get(plain[0].dtype, _HALF_TOLERANCE)
+    for got, wanted in zip(fast, plain, strict=True):
         error = float((got.float() - wanted.float()).norm() / wanted.float().norm().clamp(min=1e-20))
         if not error <= tolerance:
             return f"it differs from the plain path by {error:.0%}"

@@ -12,6 +12,7 @@ from torch.utils.hooks import RemovableHandle
 from moe_ft import compat
 from moe_ft.anatomy.layers import LayerForward, MoELayer, decoder_layers, device_of, owner_of
 from moe_ft.engine.experts import Adaptation, LowRank, adapted, run_experts, use_fast_experts
+from moe_ft.engine.hardware import constant
 from moe_ft.engine.low_rank import add_low_rank
 from moe_ft.overlay.tensors import Overlay
 from moe_ft.ranks import is_sharded_tensor
@@ -67,7 +68,6 @@ class OverlayHooks:
         """Follow a change in the overlay's config."""
         while self._handles:
             self._handles.pop().remove()
-        self._indices: dict[tuple[torch.device, tuple[int, ...]], Tensor] = {}
         config, growth = self.overlay.config, self.overlay.growth
         for name in config.lora_linears:
             linear, _ = owner_of(self.base, name)
@@ -149,18 +149,11 @@ class OverlayHooks:
             else:
                 vars(owner).pop(attribute, None)
 
-    def _index(self, values: list[int], device: torch.device) -> Tensor:
-        """A constant on the device, copied there once because each copy would stall it."""
-        key = device, tuple(values)
-        if key not in self._indices:
-            self._indices[key] = torch.tensor(values, device=device)
-        return self._indices[key]
-
     def _renumber(self, _: object, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         """Grouped routing interleaves old and new experts. Past the router, old experts keep their numbers."""
         hidden, index, weights = args
         if self.mode != "off" and self.overlay.growth:
-            index = self._index(self.overlay.growth.order, index.device)[index]
+            index = constant(index.device, tuple(self.overlay.growth.order))[index]
         return hidden, index, weights
 
     def _low_rank(self, name: str, _: object, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
@@ -179,7 +172,7 @@ class OverlayHooks:
             self.overlay.tensor(piece, name) for name in layer.expert_names[:2] for piece in ("lora_a", "lora_b")
         ]
         if len(experts) < layer.num_experts:
-            ids = self._index(experts, factors[0].device)
+            ids = constant(factors[0].device, tuple(experts))
             factors = [for_all_experts(factor, ids, layer.num_experts) for factor in factors]
         return LowRank(tuple(factors), config.lora_alpha / config.lora_rank)
 
@@ -208,7 +201,7 @@ class OverlayHooks:
             places = [len(members)] * layer.width  # past the bank's end, for the experts that are not in it
             for place, expert in enumerate(members):
                 places[expert] = place
-            index_in_bank = self._index(places, index.device)[index]
+            index_in_bank = constant(index.device, tuple(places))[index]
             in_bank = index_in_bank < len(members)
             in_base = in_base & ~in_bank
             outputs.append(self.run_bank(piece, layer, hidden, index_in_bank, weights * in_bank))
@@ -222,5 +215,5 @@ class OverlayHooks:
             members = self.overlay.config.selected_experts[layer.index]
         else:
             members = list(range(layer.num_experts, layer.width))
-        columns = members if layer.columns is None else layer.columns[self._index(members, layer.columns.device)]
+        columns = members if layer.columns is None else layer.columns[constant(layer.columns.device, tuple(members))]
         return run_experts(layer.experts, tensors, hidden, index, weights, members=columns)

@@ -78,6 +78,7 @@ def test_the_grouped_path_never_reads_from_the_device(monkeypatch):
 
 def test_products_split_between_threads_are_the_same(monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    monkeypatch.setattr("moe_ft.engine.hardware.has_slow_blas", lambda _: False)
     rows, stack = torch.randn(5, 256), torch.randn(1, 256, 256)
     tile = ExpertTile(0, None, None, None)
     assert_close(tile.product(rows, stack), rows @ stack[0].T, atol=1e-4, rtol=1e-4)

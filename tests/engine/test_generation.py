@@ -4,10 +4,12 @@ import numpy as np
 import pytest
 import torch
 
+from moe_ft import MoEAdapter
+from moe_ft.engine import hardware, trials
 from moe_ft.engine.generation import Request, generate
 from moe_ft.engine.runner import Runner
 from moe_ft.engine.state import set_token_budget
-from tests.tiny import FAMILIES, VOCABULARY, tiny_model
+from tests.tiny import FAMILIES, VOCABULARY, perturb, tiny_model
 
 
 def requests(count=4):
@@ -48,6 +50,10 @@ def test_a_sample_depends_on_its_seed_and_not_on_its_batch():
 @pytest.mark.parametrize("family", ["granitemoe", "gpt_oss", "deepseek_v3"])
 @pytest.mark.parametrize("seed", range(3))
 def test_rows_that_take_the_place_of_others_write_the_same(family, seed, monkeypatch):
+    if seed:  # in steps of one shape, as a GPU records them
+        monkeypatch.setattr("moe_ft.engine.generation.continuous._FEWEST_RECORDED_STEPS", 0)
+        monkeypatch.setattr(hardware, "can_record", lambda _: True)
+        monkeypatch.setattr(hardware, "record", lambda work, _: work)
     monkeypatch.setattr("moe_ft.engine.generation.continuous._MOST_ROWS", 4)
     model, rng = tiny_model(family, initializer_range=0.2).eval(), np.random.default_rng(seed)
     set_token_budget(model, 24)  # so that prompts take several passes
@@ -57,3 +63,30 @@ def test_rows_that_take_the_place_of_others_write_the_same(family, seed, monkeyp
     ]
     asked = [Request(prompt, int(rng.integers(1, 7)), stops=()) for prompt in [*prompts, prompts[0], starts[0, :2]]]
     assert generate(Runner(model), asked, VOCABULARY, "") == [one_at_a_time(model, one) for one in asked]
+
+
+def test_a_recording_that_differs_gives_way(monkeypatch, capsys):
+    monkeypatch.setattr(trials, "verdicts", {})
+    monkeypatch.setattr(hardware, "can_record", lambda _: True)
+    monkeypatch.setattr(hardware, "record", lambda work, _: lambda: -work())
+    model, asked = tiny_model(initializer_range=0.2).eval(), [replace(one, limit=9) for one in requests(2)]
+    assert generate(Runner(model), asked, VOCABULARY, "") == [one_at_a_time(model, one) for one in asked]
+    assert "Not using CUDA graphs here, since it differs" in capsys.readouterr().err
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+@pytest.mark.parametrize("waits", [False, True])
+def test_recorded_steps_write_the_same_on_cuda(family, waits, monkeypatch):
+    monkeypatch.setattr(trials, "verdicts", {})
+    monkeypatch.setattr("moe_ft.engine.generation.continuous._MOST_ROWS", 3)
+    adapter = MoEAdapter(tiny_model(family, initializer_range=0.2).cuda()).add_lora().add_experts(2)
+    runner, asked = Runner(perturb(adapter, 0.02)), [replace(one, limit=4 * one.limit) for one in requests(5)]
+    if waits:
+        runner.model.get_input_embeddings().register_forward_pre_hook(
+            lambda _, args: (args[0] + 0 * args[0].max().item(),)
+        )
+    written = generate(runner, asked, VOCABULARY, "")
+    assert trials.verdicts["CUDA graphs", type(runner.model)] != waits
+    monkeypatch.setattr(hardware, "can_record", lambda _: False)
+    assert written == generate(runner, asked, VOCABULARY, "")

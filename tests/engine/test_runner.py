@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 from moe_ft import MoEAdapter
 from moe_ft.anatomy.layers import find_layers
-from moe_ft.engine import hardware, tiles
+from moe_ft.engine import hardware, host_products, tiles
 from moe_ft.engine.runner import Runner
 from moe_ft.engine.state import set_token_budget
 from moe_ft.example import Example
@@ -110,3 +110,18 @@ def test_the_models_own_head_reads_no_token():
     runner.model.get_output_embeddings().register_forward_hook(lambda _, __, output: seen.append(output.numel()))
     runner.forward(runner.batch(random_examples()))
     assert seen == [0]
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+def test_float32_products_through_onednn_keep_the_gradient(monkeypatch):
+    products, product = [], host_products.product
+    monkeypatch.setattr(host_products, "product", lambda *pair: products.append(pair[1].shape) or product(*pair))
+    monkeypatch.setattr(hardware, "has_slow_blas", lambda _: False)
+    model = tiny_model(hidden_size=192, intermediate_size=200, attention_bias=True)
+    adapter, examples = perturb(MoEAdapter(model).add_lora(rank=2), 0.01), random_examples(6)
+    expected = gradients(adapter, [plain_loss(adapter.model, examples)])
+    monkeypatch.setattr(hardware, "has_slow_blas", lambda _: True)
+    for got, wanted in zip(gradients(adapter, batched_losses(Runner(adapter), examples)), expected, strict=True):
+        assert (got - wanted).norm() <= 1e-3 * wanted.norm()
+    assert {(192, 192), (400, 192), (192, 400), (264, 192), (192, 264)} <= set(products)
+    assert not any("forward" in vars(module) for module in model.modules() if isinstance(module, torch.nn.Linear))

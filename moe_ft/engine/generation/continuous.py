@@ -2,19 +2,24 @@
 
 from collections import deque
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from moe_ft.engine.batch import Batch, make_batch, one_token_each, split_by_budget
+from moe_ft.engine import hardware
+from moe_ft.engine.batch import make_batch, one_token_each, split_by_budget
+from moe_ft.engine.generation.recorded import RecordedStep
 from moe_ft.engine.generation.rows import Row, add_tokens
-from moe_ft.engine.hardware import free_memory
+from moe_ft.engine.head import Head
 from moe_ft.engine.key_values import KeyValues
 from moe_ft.engine.runner import Runner
 from moe_ft.example import Example
 from moe_ft.progress import DECODING_WORK, count_work
 
 _MOST_ROWS = 512
+_FEWEST_RECORDED_STEPS = 8  # a recording costs about three
 CACHED_BUDGETS = 16  # the keys and values of so many passes' tokens take about the memory of one training pass
 _REFILL_SHARE = 0.2  # of the rows; a pass for fewer prompts would mostly read weights
 _FREE_SLACK = 192  # tokens a row; up to here, room that stays empty is cheaper than the steps of one more batch
@@ -39,19 +44,20 @@ def _of_similar_length(rows: Sequence[Row]) -> list[list[Row]]:
 
 def _write_group(runner: Runner, rows: list[Row]) -> Iterator[Row]:
     length = max(row.most_length for row in rows)
-    affordable = free_memory(runner.device) // 2 // runner.traits.cached_bytes
+    affordable = hardware.free_memory(runner.device) // 2 // runner.traits.cached_bytes
     tokens = min(CACHED_BUDGETS * runner.token_budget, affordable)
     memory = KeyValues(int(np.clip(tokens // length, 1, min(len(rows), _MOST_ROWS))), length, runner.device)
     # Long answers start first, so that they do not run on alone. Prompts that begin alike start together.
     waiting = deque(sorted(rows, key=lambda row: (-row.request.limit.bit_length(), row.request.prompt.tolist())))
+    repays_recording = hardware.can_record(runner.device) and waiting[0].request.limit >= _FEWEST_RECORDED_STEPS
+    step = RecordedStep(runner, memory) if repays_recording else partial(_step, runner, memory)
     active: list[Row] = []
     while waiting or active:
         free = memory.most_rows - len(active)
         if waiting and free >= min(_REFILL_SHARE * memory.most_rows, len(waiting)):
             active += _begin(runner, memory, [waiting.popleft() for _ in range(min(free, len(waiting)))])
         else:
-            memory.extend_rows()
-            _advance(runner, memory, one_token_each([row.tokens[-1] for row in active], memory.positions), active)
+            _choose_tokens(active, *step([row.tokens[-1] for row in active]))
             count_work(len(active) * (DECODING_WORK - 1))
         ended = {place for place, row in enumerate(active) if row.has_ended}
         yield from (active[place] for place in ended)
@@ -66,12 +72,16 @@ def _begin(runner: Runner, memory: KeyValues, rows: list[Row]) -> list[Row]:
         batch = make_batch(prompts, group, runner.device, packed=True, share_prefixes=True)
         batch.predictors = torch.tensor([nodes[-1] for nodes in batch.nodes], device=runner.device)
         memory.begin_rows(batch.nodes)
-        _advance(runner, memory, batch, [rows[place] for place in group])
+        batch.memory = memory
+        _choose_tokens([rows[place] for place in group], *runner.forward(batch, labelled_only=True))
     return [rows[place] for group in groups for place in group]
 
 
-def _advance(runner: Runner, memory: KeyValues, batch: Batch, rows: list[Row]) -> None:
-    batch.memory = memory
-    hidden, head = runner.forward(batch, labelled_only=True)
+def _step(runner: Runner, memory: KeyValues, tokens: list[int]) -> tuple[Tensor, Head]:
+    memory.extend_rows()
+    return runner.forward(one_token_each(hardware.put_on(runner.device, np.array(tokens)), memory))
+
+
+def _choose_tokens(rows: list[Row], hidden: Tensor, head: Head) -> None:
     for part in head.chunks(len(rows)):
         add_tokens(rows[part], head.logits(hidden[part]))

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from moe_ft.engine import hardware, host_products
 from moe_ft.engine.tiles.base import Rows, Stack, Tile, sort_slots
 from moe_ft.storage.stacks import StoredStack
 
-_BF16_ROW_STEP = 16  # the CPU's bf16 kernels are compiled for each shape, so few shapes are faster
+_ROW_STEP = 16  # oneDNN's kernels are compiled for each shape, so few shapes are faster
 _FEW_ROWS = 192
 
 
@@ -28,7 +29,7 @@ class ExpertTile(Tile):
     def split(cls, index: Tensor, weights: Tensor, count: int) -> list[Self]:
         _, slots, ends = sort_slots(index, weights, count)
         tokens, by_row = slots // index.shape[1], weights.flatten()[slots, None]
-        step = _BF16_ROW_STEP if weights.dtype == torch.bfloat16 else 1
+        step = _ROW_STEP if weights.dtype == torch.bfloat16 or hardware.has_slow_blas(weights.device) else 1
         tiles = []
         for expert, (start, end) in enumerate(pairwise([0, *ends.tolist()])):
             if start == end:
@@ -47,6 +48,8 @@ class ExpertTile(Tile):
         matrix = matrix if backward else matrix.T
         if add_to is not None:
             return add_to.addmm_(rows, matrix)
+        if host_products.suits(rows, matrix):
+            return host_products.product(rows, matrix.T)
         threads = torch.get_num_threads()
         narrow = matrix.shape[1] % threads or min(matrix.shape) < _FEW_ROWS
         if len(rows) > _FEW_ROWS or narrow or threads == 1 or rows.dtype != torch.float32 or not rows.is_cpu:

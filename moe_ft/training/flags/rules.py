@@ -14,7 +14,6 @@ _SCHEDULES_WITHOUT_OPTIONS = ("constant", "constant_with_warmup")
 
 def method_rules(settings: RunSettings) -> list[Idle]:
     methods = method_of(settings).split("+")
-    allows_experts = "plugin" in methods or (settings.method == "auto" and not settings.keep_expert_count)
     under = f"under --method {settings.method}"
     if settings.method == "auto" and settings.keep_expert_count:
         under += " with --keep_expert_count"
@@ -29,7 +28,7 @@ def method_rules(settings: RunSettings) -> list[Idle]:
             not ranks_experts and settings.lora_top_p == 1,
             "unless experts are chosen by --top_p (--method experts) or by --lora_top_p",
         ),
-        Idle("new_experts warm_up warm_up_tokens", not allows_experts, f"{under}; it is for plugin"),
+        Idle("new_experts warm_up warm_up_tokens", "plugin" not in methods, f"{under}; it is for plugin"),
         Idle("last_layers", "last" not in methods, f"{under}; it is for last"),
     ]
 
