@@ -5,6 +5,7 @@ os.environ["TOKENIZERS_PARALLELISM"] = "false"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 import argparse
+import gc
 import json
 
 import pytest
@@ -20,8 +21,12 @@ _QUICK_ALWAYS = "--dtype float32 --disable_tqdm true"
 _QUICK_REPLAY = "--replay_tokens 700"
 _QUICK_WARM_UP = "--warm_up_tokens 300"
 _QUICK_REPORT = "--eval_tokens 100 --sample_answers 1 --skill_requests 0"
-QUICK = " ".join([_QUICK_ALWAYS, _QUICK_REPLAY, _QUICK_WARM_UP, _QUICK_REPORT])  # for a run that uses all of them
+QUICK = " ".join([_QUICK_ALWAYS, _QUICK_REPLAY, _QUICK_REPORT])  # for a default run
 QUICK_DEMO = "--study_questions 8 --max_steps 2 --replay_tokens 500"
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each collection of garbage, of which Trainer asks for several, would walk all of torch again
 
 
 def pytest_runtest_setup(item):

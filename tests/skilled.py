@@ -30,8 +30,10 @@ def language_rows(count, seed):
 def save_skilled(folder):
     model, tokenizer = tiny_model(hidden_size=64), tiny_tokenizer()
     examples, runner = load_examples(language_rows(1200, 0), tokenizer), Runner(model)
-    optimizer = torch.optim.Adam(model.parameters(), 1e-2)
+    optimizer = torch.optim.Adam(model.parameters())
     for start in range(0, len(examples), 8):
+        # A low and falling rate, so that every CPU's rounding ends in nearly the same model.
+        optimizer.param_groups[0]["lr"] = 3e-3 * (1 - start / len(examples))
         batch = runner.batch(examples[start : start + 8])
         hidden, head = runner.forward(batch)
         (head.cross_entropy(hidden, batch.targets) / len(batch.targets)).backward()

@@ -18,6 +18,8 @@ from tests.tiny import logits, save_tiny, tiny_model
 
 PACKAGE = Path(moe_ft.__file__).parent
 TORCH_NAMES = {"_parameters", "_last_lr", "_is_view", "_softmax_backward_data", "_c10d_functional", "_orig_mod"}
+TORCH_NAMES |= {"_flash_attention_forward", "_flash_attention_backward", "_foreach_copy_", "_linear_pointwise"}
+NAMED_TUPLES = {"_fields", "_replace"}
 
 
 def private_names(file):
@@ -33,7 +35,7 @@ def private_names(file):
 def test_no_other_module_uses_or_overrides_a_private_name():
     files = [private_names(file) for file in PACKAGE.rglob("*.py") if file.name != "compat.py"]
     used, defined = (set().union(*column) for column in zip(*files, strict=True))
-    assert used - defined <= TORCH_NAMES
+    assert used - defined <= TORCH_NAMES | NAMED_TUPLES
     in_trainers = set().union(*(private_names(file)[1] for file in (PACKAGE / "training").glob("*.py")))
     assert not in_trainers & {*dir(Trainer), *dir(DPOTrainer), *dir(KTOTrainer)}
 

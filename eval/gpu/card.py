@@ -2,6 +2,7 @@
 
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import cache
 from types import SimpleNamespace
 from typing import Any
 
@@ -68,10 +69,12 @@ class Card:
     manual_seed_all = set_rng_state = empty_cache = synchronize
 
 
+@cache
 def name_of(operator: Any) -> str:
     return operator.name().partition("::")[2].partition(".")[0]
 
 
+@cache
 def launches(operator: Any) -> bool:
     name = name_of(operator)
     return not (operator.is_view or "empty" in name or name in ("_unsafe_view", "_local_scalar_dense", "lift_fresh"))

@@ -113,8 +113,7 @@ def counting(card: Card) -> Iterator[Meter]:
         stack.enter_context(patch.object(Tensor, "pin_memory", lambda tensor: tensor))
         stack.enter_context(patch.object(Tensor, "tolist", lambda tensor: tensor.detach().cpu().numpy().tolist()))
         stack.enter_context(patch.object(trials, "compile_once", compiled))
-        stack.enter_context(patch.object(trials, "_difference", lambda *_: None))
-        stack.enter_context(patch.dict(trials.verdicts))
+        stack.enter_context(patch.object(trials, "is_trusted", lambda *_: True))
         stack.enter_context(patch("torch.nn.functional.rms_norm", compiled(stock_norm)))  # one kernel on CUDA
         stack.enter_context(torch.fx.experimental._config.patch(meta_nonzero_assume_all_nonzero=True))
         yield stack.enter_context(meter)

@@ -6,12 +6,12 @@ whole process, so tests call it in one of their own.
 
 import os
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import transformers.trainer  # noqa: F401 - some of its imports ask for the accelerator, and must not find this one
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 from eval.gpu import stand_ins
@@ -72,15 +72,27 @@ class DeviceTensor(Tensor):
     @classmethod
     def __torch_dispatch__(cls, operator: Any, _: object, arguments: Any = (), options: Any = None) -> Any:
         options, name = options or {}, name_of(operator)
-        tensors = [leaf for leaf in tree_leaves((arguments, options)) if isinstance(leaf, Tensor)]
+        tensors = _tensors_in([*arguments, *options.values()])
         _require_support(name, tensors, arguments, options)
         counts.update({name: 1, "launches": launches(operator), "waits": waits(operator, arguments, options)})
-        host_arguments, host_options = tree_map(_on_host, (arguments, options))
-        result = KERNELS.get(name, operator)(*host_arguments, **host_options)
+        host_options = {key: _mapped(_on_host, value) for key, value in options.items()}
+        result = KERNELS.get(name, operator)(*_mapped(_on_host, arguments), **host_options)
         if options.get("device") == _CPU:
             return result
         changed = {id(_on_host(tensor)): tensor for tensor in tensors} if operator._schema.is_mutable else {}
-        return tree_map(lambda value: _on_device(value, name, changed), result)
+        return _mapped(lambda value: _on_device(value, name, changed), result)
+
+
+def _mapped(function: Callable[[Any], Any], value: Any) -> Any:
+    """torch's own `tree_map` would take most of the simulation's time."""
+    return (
+        type(value)([_mapped(function, part) for part in value]) if isinstance(value, list | tuple) else function(value)
+    )
+
+
+def _tensors_in(values: list[Any]) -> list[Tensor]:
+    flat = [part for value in values for part in (value if isinstance(value, list | tuple) else [value])]
+    return [value for value in flat if isinstance(value, Tensor)]
 
 
 def _require_support(name: str, tensors: list[Tensor], arguments: Any, options: dict[str, Any]) -> None:

@@ -33,6 +33,7 @@ class Profile:
     padded_rows: int  # in a batch of generation, for models that cannot be packed
     sample_answer_tokens: int
     timed_tokens: int  # enough to show the device's speed
+    timed_product: int  # the side of a matrix that does
     usable_share: float  # of its memory; the operating system needs some of the host's
     runtime_bytes: float  # the interpreter and libraries, or the GPU's context and workspaces
     allocator_slack: float  # memory that is held, over memory in use
@@ -48,6 +49,7 @@ HOST = Profile(
     padded_rows=64,
     sample_answer_tokens=40,
     timed_tokens=256,
+    timed_product=1024,
     usable_share=0.92,
     runtime_bytes=0.75e9,
     allocator_slack=1.15,
@@ -62,6 +64,7 @@ GPU = Profile(
     padded_rows=256,
     sample_answer_tokens=256,
     timed_tokens=4096,
+    timed_product=8192,
     usable_share=0.98,
     runtime_bytes=0.8e9,
     allocator_slack=1.05,
@@ -174,8 +177,8 @@ def synchronize(device: torch.device) -> None:
 
 def product_rate(dtype: torch.dtype, device: torch.device) -> float:
     """The best FLOP/s of a large square product."""
-    size = 8192 if profile_of(device).is_gpu else 1024
-    matrix, times = torch.ones(size, size, dtype=dtype, device=device), []
+    size, times = profile_of(device).timed_product, []
+    matrix = torch.arange(size * size, device=device).sin().to(dtype).view(size, size)  # equal values would run faster
     for _ in range(5):
         synchronize(device)
         start = time.perf_counter()

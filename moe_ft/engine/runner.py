@@ -37,7 +37,7 @@ class Runner:
         self.model, self.state = stock_model(model), state
         self.device = device_of(self.model)
         self.share_prefixes = True
-        embeddings = self.model.get_input_embeddings().weight
+        embeddings = self.model.get_input_embeddings().get_parameter("weight")
         self._has_slow_products = host_products.suits(embeddings, embeddings)
         self._config = self.model.config.get_text_config()
         self._attention = compat.attention_implementation(self._config).removeprefix("moe_ft_").removeprefix("padded_")

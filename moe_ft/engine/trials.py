@@ -1,6 +1,6 @@
 """A fast kernel is compared with the plain path on first use, and gives way to it if it differs or fails."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import TypeVar, cast
 
@@ -15,7 +15,7 @@ Function = TypeVar("Function", bound=Callable[..., object])
 Computation = Callable[..., Tensor | Sequence[Tensor]]
 _TOLERANCES = {torch.float32: 5e-3}  # of the norm; a GPU may round float32 products to ten bits
 _HALF_TOLERANCE = 0.04
-verdicts: dict[tuple[str, Hashable], bool] = {}  # by a kernel's name, and the case in which it was tried
+verdicts: dict[tuple[str, object], bool] = {}  # by a kernel's name, and the case in which it was tried
 
 
 def random_tensors(like: Tensor, *shapes: Sequence[int]) -> list[Tensor]:
@@ -25,7 +25,7 @@ def random_tensors(like: Tensor, *shapes: Sequence[int]) -> list[Tensor]:
 
 
 def is_trusted(
-    name: str, case: Hashable, fast: Computation, plain: Computation, inputs: Callable[[], Sequence[Tensor]]
+    name: str, case: object, fast: Computation, plain: Computation, inputs: Callable[[], Sequence[Tensor]]
 ) -> bool:
     """Whether both give the same outputs and gradients on `inputs`. They run once for each `name` and `case`."""
     if (name, case) not in verdicts:
@@ -33,7 +33,7 @@ def is_trusted(
     return verdicts[name, case]
 
 
-def recorded(work: Callable[[], Tensor], case: Hashable, device: torch.device) -> Callable[[], Tensor]:
+def recorded(work: Callable[[], Tensor], case: object, device: torch.device) -> Callable[[], Tensor]:
     """A replay of the kernels of `work`, or else `work` itself. Running it again must change nothing."""
     name, replay = "CUDA graphs", work
 
@@ -48,7 +48,7 @@ def recorded(work: Callable[[], Tensor], case: Hashable, device: torch.device) -
     return replay if verdicts[name, case] else work
 
 
-def _judge(name: str, case: Hashable, find_fault: Callable[[], str | None]) -> None:
+def _judge(name: str, case: object, find_fault: Callable[[], str | None]) -> None:
     try:
         fault = find_fault()
     except torch.OutOfMemoryError:

@@ -131,5 +131,5 @@ def _layer_values(
 
 
 def _normed_queries_and_keys(decoder: nn.Module) -> int:
-    parts = dict(getattr(decoder, "self_attn", decoder).named_children())
+    parts = dict((getattr(decoder, "self_attn", None) or decoder).named_children())
     return sum(parts[f"{kind}_proj"].out_features for kind in "qk" if {f"{kind}_norm", f"{kind}_proj"} <= set(parts))

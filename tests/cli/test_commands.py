@@ -55,7 +55,8 @@ def test_run_yaml_repeats_the_run(finished_run, tmp_path):
 )
 def test_equivalent_settings_give_the_same_result(flags, train, tmp_path):
     common = "--method lora+experts --router train --report false --optim sgd --learning_rate 0.3"
-    train(tmp_path / "a", common), train(tmp_path / "b", common, flags)
+    model = save_tiny(tmp_path / "base", num_experts_per_tok=8)  # all of them, so that rounding cannot change a pick
+    train(tmp_path / "a", common, model=model), train(tmp_path / "b", common, flags, model=model)
     torch.testing.assert_close(overlay(tmp_path / "a"), overlay(tmp_path / "b"), atol=1e-5, rtol=1e-4)
 
 
@@ -106,7 +107,7 @@ def test_a_run_folder_is_replaced_only_on_request(finished_run, train, base, dat
 def test_eval_agrees_for_a_run_and_its_export(finished_run, base, tmp_path, refused):
     test = write_rows(tmp_path / "test.jsonl", chat_rows(9, seed=3))
     assert cli("export", finished_run, "--to", tmp_path / "export") == 0
-    common = "--eval_data", test, f"--original_data same={test} --dtype float32 --output_dir"
+    common = "--eval_data", test, f"--original_data same={test} --dtype float32 --skill_requests 1 --output_dir"
     assert cli("eval --model", finished_run, *common, tmp_path / "a") == 0
     assert cli("eval --model", tmp_path / "export", "--base", base, *common, tmp_path / "b") == 0
     first, second = (json.loads((tmp_path / name / "report.json").read_text())["original"]["same"] for name in "ab")
@@ -123,7 +124,10 @@ def test_eval_takes_an_adapter_from_another_tool(base, tmp_path):
 
     config = LoraConfig(target_modules=["v_proj"], init_lora_weights=False)
     get_peft_model(AutoModelForCausalLM.from_pretrained(base), config).save_pretrained(tmp_path / "adapter")
-    assert cli("eval --model", tmp_path / "adapter", "--eval_tokens 50 --output_dir", tmp_path / "out") == 0
+    assert (
+        cli("eval --model", tmp_path / "adapter", "--eval_tokens 50 --skill_requests 0 --output_dir", tmp_path / "out")
+        == 0
+    )
     assert json.loads((tmp_path / "out/report.json").read_text())["original"]["chat"]["kl"] > 1e-5
 
 

@@ -95,7 +95,7 @@ def test_only_the_model_and_the_memory_cut_a_conversation(train, tmp_path, monke
 
     assert outcome("whole", 4096) == (3000, {})
     assert outcome("short", 2500) == (2500, {"rows cut to the model's 2500 positions": 1})
-    monkeypatch.setattr(planning.Shapes, "fits", lambda self, work, memory: work.longest < 2400)
+    monkeypatch.setattr(planning.Footprint, "fits", lambda self, memory: self.work.longest < 2400)
     assert outcome("tight", 4096) == (2304, {"rows cut to the 2304 tokens that fit in memory": 1})
 
 

@@ -51,7 +51,7 @@ def test_packing_splitting_and_checkpointing_keep_the_gradient(family, seed, mon
         adapter.model.activation_checkpointing_enable()
     adapter.model.train()
     for got, wanted in zip(gradients(adapter, batched_losses(runner, examples)), expected, strict=True):
-        assert_close(got, wanted, atol=2e-4, rtol=2e-3)
+        assert (got - wanted).abs().max() <= 1e-4 * wanted.abs().max() + 1e-6
 
 
 def test_a_shared_prefix_is_computed_once():

@@ -23,7 +23,7 @@ SHORT = "--max_steps 2 --dtype auto"
 
 @pytest.fixture(autouse=True)
 def ampere(monkeypatch):
-    monkeypatch.setattr(hardware, "GPU", replace(hardware.GPU, sample_answer_tokens=4))
+    monkeypatch.setattr(hardware, "GPU", replace(hardware.GPU, sample_answer_tokens=4, timed_product=64))
     simulated.become("ampere")
     for name in ("TEXT_TOKENS", "TURN_TOKENS", "ANSWER_TOKENS", "WHOLE_ANSWER_TOKENS"):
         monkeypatch.setattr(f"moe_ft.retention.sampling.{name}", 9)

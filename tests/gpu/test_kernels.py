@@ -22,6 +22,10 @@ def own_copy_of_the_kernels(monkeypatch, interpreted):
     module = importlib.util.module_from_spec(spec)
     if interpreted:
         monkeypatch.setenv("TRITON_INTERPRET", "1")
+        for owner in (triton.language, triton.language.core, triton.language.math, triton.language.tensor):
+            for name, value in list(vars(owner).items()):  # the interpreter replaces these, and puts only some back
+                if triton.language.core.is_builtin(value):
+                    monkeypatch.setattr(owner, name, value)
         for name in ("sum", "cumsum", "zeros"):  # written in Triton themselves, and already made for its compiler
             monkeypatch.setattr(triton.language, name, triton.jit(getattr(triton.language, name).fn))
     spec.loader.exec_module(module)

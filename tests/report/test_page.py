@@ -56,7 +56,7 @@ def test_in_a_browser_the_page_is_offline_and_text_stays_text(report, tmp_path):
 
 def test_new_experts_traffic_is_shown_for_a_run_and_for_its_export(finished_run, base, data, tmp_path):
     assert cli("export", finished_run, "--to", tmp_path / "export") == 0
-    flags = "--eval_data", data, "--eval_tokens 20 --sample_answers 0 --output_dir", tmp_path / "out"
+    flags = "--eval_data", data, "--eval_tokens 20 --sample_answers 0 --skill_requests 1 --output_dir", tmp_path / "out"
     assert cli("eval --model", tmp_path / "export", "--base", base, *flags) == 0
     for folder in (finished_run, tmp_path / "out"):
         routing = json.loads((folder / "report.json").read_text())["routing"]["prose"]

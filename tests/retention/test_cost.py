@@ -1,5 +1,7 @@
 """The short cuts that make retention cheap give what the plain way gives."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch.testing import assert_close
@@ -28,10 +30,11 @@ def test_replay_in_the_training_pass_gives_the_same_run_in_fewer_passes(settings
         passes.append(torch.is_grad_enabled())
         return forward(*arguments, **options)
 
+    run = partial(trained, skilled, tmp_path, shield=False, **settings)  # the anchor alone
     monkeypatch.setattr(Runner, "forward", counted)
-    joined, joined_passes = trained(skilled, tmp_path, **settings), sum(passes)
+    joined, joined_passes = run(), sum(passes)
     monkeypatch.setattr(RoutingMonitorCallback, "only_watches", False)
-    apart = trained(skilled, tmp_path, **settings)
+    apart = run()
     assert settings or (joined_passes, sum(passes)) == (4, 12)
     assert_close(joined.model.overlay.state_dict(), apart.model.overlay.state_dict(), atol=1e-5, rtol=1e-3)
     for ours, plain in zip(joined.state.log_history[:4], apart.state.log_history, strict=False):

@@ -119,7 +119,7 @@ def test_a_run_builds_on_an_earlier_one(from_export, finished_run, train, tmp_pa
     earlier = json.loads((finished_run / "report.json").read_text())["new"]
     assert report["original"]["earlier: run"]["nll_before"] == pytest.approx(earlier["nll_after"], abs=1e-3)
     assert cli("export", (tmp_path / "next").rename(tmp_path / "moved"), "--to", tmp_path / "second") == 0
-    assert json.loads((tmp_path / "second/config.json").read_text())["num_local_experts"] == 12
+    assert json.loads((tmp_path / "second/config.json").read_text())["num_local_experts"] == 8 + 4 + 4
 
 
 @pytest.mark.parametrize("flags, rate", [("--max_steps 16", 2e-3), ("--max_steps 70", 1e-3), ("--replay none", 1e-3)])

@@ -1,5 +1,6 @@
 """Real processes for the tests. Each is forked from a server that has already imported torch, which saves seconds."""
 
+import gc
 import multiprocessing
 import os
 import socket
@@ -7,12 +8,15 @@ import sys
 from contextlib import contextmanager
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["moe_ft.workflows.train", "transformers.models.granitemoe.modeling_granitemoe"])
+_PRELOADED = """moe_ft.cli.train moe_ft.workflows.train moe_ft.training.preference matplotlib.backends.backend_agg
+torch.distributed.fsdp transformers.models.granitemoe.modeling_granitemoe"""
+_CONTEXT.set_forkserver_preload(_PRELOADED.split())
 
 
 def _command(arguments, environment, log, prepare):
     from moe_ft.cli.main import main
 
+    gc.freeze()
     os.environ.update(environment)
     with open(log, "a") as file:
         os.dup2(file.fileno(), 1), os.dup2(file.fileno(), 2)

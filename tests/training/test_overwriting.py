@@ -204,7 +204,9 @@ def test_overwriting_from_python(base, tmp_path):
     assert "8" not in checkpoints(tmp_path) and not (tmp_path / "tokenizer.json").exists()
 
 
-@pytest.mark.parametrize("command", ["eval --eval_tokens 20 --sample_answers 0 --eval_data", "inspect --data"])
+@pytest.mark.parametrize(
+    "command", ["eval --eval_tokens 20 --skill_requests 0 --sample_answers 0 --eval_data", "inspect --data"]
+)
 def test_a_report_replaces_only_a_report(command, finished_run, data, tmp_path, refused):
     def flags(folder, source=data):
         return command, source, "--model", finished_run, "--overwrite --output_dir", tmp_path / folder

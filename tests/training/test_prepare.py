@@ -29,7 +29,7 @@ def test_every_way_in_ends_with_the_same_tensors(method, replay_tokens, base, da
         if "lora" in method:
             adapter.add_lora()
         if "plugin" in method:
-            adapter.add_experts(2)
+            adapter.add_experts(4)
         if warms_up_first:
             adapter.warm_up(data, tokenizer)
         MoETrainer(adapter.model, MoETrainingArguments(folder, **settings, **QUIET), data, None, tokenizer).train()

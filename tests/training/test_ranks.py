@@ -62,9 +62,8 @@ def test_warm_up_sampling_and_export_on_two_ranks(route, train, tmp_path, monkey
     assert two["new"]["nll_after"] == pytest.approx(one["new"]["nll_after"], abs=5e-3)
     assert two["training"]["warm_up"]["rows"] == pytest.approx(one["training"]["warm_up"]["rows"], abs=0.05)
     run(words("export", tmp_path / "two", "--to", tmp_path / "export"), tmp_path / "export.log", 2)
-    assert (
-        cli("eval --model", tmp_path / "export", "--base", base, "--eval_tokens 20 --output_dir", tmp_path / "out") == 0
-    )
+    quick = "--eval_tokens 20 --skill_requests 0 --sample_answers 0"
+    assert cli("eval --model", tmp_path / "export", "--base", base, quick, "--output_dir", tmp_path / "out") == 0
 
 
 @pytest.mark.parametrize("route", ROUTES)
