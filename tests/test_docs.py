@@ -86,7 +86,7 @@ def check_flags_of(module, flags, monkeypatch):
 
     with monkeypatch.context() as patch, pytest.raises(Parsed):
         patch.setattr(argparse.ArgumentParser, "parse_known_args", stop_after_parsing)
-        import_module(f"{module}.__main__" if module == "eval.studies" else module).main(flags)
+        import_module(f"{module}.__main__" if module in ("eval.studies", "eval.gpu") else module).main(flags)
 
 
 @pytest.mark.parametrize("page", [name for name, text in PAGES.items() if BLOCK.search(text)])

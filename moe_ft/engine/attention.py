@@ -54,12 +54,13 @@ class _Call:
         length = key.shape[2]
         return self.kind != "sdpa" or query.shape[2] < length or length > (self.window or length)
 
+    def _visible(self, query: Tensor, key: Tensor) -> Tensor:
+        positions = torch.arange(key.shape[2], device=key.device)
+        ages = positions[-query.shape[2] :, None] - positions
+        return (ages >= 0) & (ages < (self.window or len(positions)))
+
     def plain(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        mask = None
-        if self.needs_mask(query, key):
-            positions = torch.arange(key.shape[2], device=key.device)
-            ages = positions[-query.shape[2] :, None] - positions
-            mask = _additive(((ages >= 0) & (ages < (self.window or len(positions))))[None, None], query)
+        mask = _additive(self._visible(query, key)[None, None], query) if self.needs_mask(query, key) else None
         return self.stock(query, key, value, mask)[0]
 
     def blocked(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -97,12 +98,24 @@ class _Call:
 
     def on_newest(self, query: Tensor, keys: Tensor, values: Tensor, visible: Tensor) -> Tensor:
         """One query for each row."""
-        if self.kind != "sdpa":
-            return self.stock(query, keys, values, _additive(visible, query))[0].transpose(0, 1)
-        # Heads that share a key stand in for positions, so that the keys are not copied for each of them.
-        by_key = query[:, :, 0].unflatten(1, (keys.shape[1], -1))
-        output = F.scaled_dot_product_attention(by_key, keys, values, visible, scale=self.options.get("scaling"))
-        return output.flatten(1, 2)[None]
+        if (self.kind == "sdpa" and not self.has_sinks) or self.trusts("decoding", query, keys, values):
+            return self._newest_by_key(query, keys, values, visible)
+        return self.stock(query, keys, values, _additive(visible, query))[0].transpose(0, 1)
+
+    def decoding(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """For a trial: each query of one row, as a row of its own."""
+        visible = self._visible(query, key)[:, None, None]
+        keys, values = (states.expand(len(visible), -1, -1, -1) for states in (key, value))
+        return self._newest_by_key(query.transpose(0, 2), keys, values, visible)
+
+    def _newest_by_key(self, query: Tensor, keys: Tensor, values: Tensor, visible: Tensor) -> Tensor:
+        """Heads that share a key stand in for positions, so that the keys are not copied for each of them."""
+        by_key, (scale, _, sinks) = query[:, :, 0].unflatten(1, (keys.shape[1], -1)), self.settings(query)
+        if sinks is None:
+            return F.scaled_dot_product_attention(by_key, keys, values, visible, scale=scale).flatten(1, 2)[None]
+        scores = (by_key @ keys.mT * scale).float().masked_fill(~visible, -torch.inf)
+        log_sums = torch.logaddexp(scores.logsumexp(-1, keepdim=True), sinks.float().view(keys.shape[1], -1, 1))
+        return ((scores - log_sums).exp().to(values.dtype) @ values).flatten(1, 2)[None]
 
 
 def _attend(

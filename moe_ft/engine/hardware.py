@@ -155,6 +155,7 @@ def record(work: Callable[[], Tensor], device: torch.device) -> Callable[[], Ten
     """Returns a function that launches the same kernels on the same memory. `work` must not wait for the device."""
     backend = _backend(device)
     graph, stream = backend.CUDAGraph(), _recording_stream(device)
+    backend.empty_cache()  # a recording has memory of its own, and cannot free any while it runs
     stream.wait_stream(backend.current_stream(device))
     with backend.stream(stream), warnings.catch_warnings(action="ignore"), ExitStack() as stack:
         graph.capture_begin(capture_error_mode="thread_local")

@@ -30,6 +30,7 @@ def varlen_attention(
 ) -> Tensor:
     """The queries, keys and values, and the result, are (nodes, heads, size)."""
     query, key, value = states
+    query = query.contiguous()  # the output follows its layout, and in any other would be kept twice
     size = value.shape[-1]
     if spans.key_nodes is not None:
         key, value = key.index_select(0, spans.key_nodes), value.index_select(0, spans.key_nodes)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from moe_ft import ranks
 from moe_ft.anatomy.layers import device_of, dtype_of, named_tensors
 from moe_ft.engine import hardware
-from moe_ft.engine.generation.continuous import CACHED_BUDGETS
+from moe_ft.engine.generation.continuous import CACHED_BUDGETS, MOST_ROWS
 from moe_ft.engine.generation.padded import BUDGETS_IN_A_BATCH
 from moe_ft.engine.state import set_token_budget
 from moe_ft.overlay.model import OverlayModel
@@ -19,7 +19,9 @@ _MIN_BUDGET = 256
 # Float32 tensors the size of a chunk of logits, at the worst moment.
 _LOGIT_COPIES = {"loss": 3.5, "anchor": 6, "report": 5}
 _SHIELD_COPIES = 0.65  # the share of LoRA that the shield copies in each step
-_PROMPT_TOKENS = 80  # of a sample of replay
+_PROMPT_TOKENS, _SAMPLE_TOKENS = 80, 256  # of replay
+_RECURRENT_AT_ONCE = 0.62  # without gradients, of what a recurrent layer would keep with them
+_SHORT_ROWS = 1.5  # a recurrent layer pads each row to whole chunks, and has a state for each
 _FACTORISING_BYTES = 0.2 * GB
 
 
@@ -66,7 +68,7 @@ class Footprint:
         peaks = {"loading": held - self._overlay + copies * 2 * shapes.largest_tensor}
         if work.retention:
             peaks["sampling"] = held + self._sampling(max(memory - held, 0))
-            reading = 4 * shapes.moments + max(self._inference(), _FACTORISING_BYTES)
+            reading = 4 * shapes.moments + max(self._inference(_SHORT_ROWS), _FACTORISING_BYTES)
             peaks["reading replay"] = held + reading + self._captured_routers
         peaks["training"] = sum(self.training().values())
         peaks["report"] = held + self._retention + max(self._inference(), self._logits("report")) + 2 * self._states
@@ -143,18 +145,25 @@ class Footprint:
         casts = self.shapes.copied * work.float_bytes if work.float_bytes < 4 else 0  # of float32 copies
         return total * work.profile.allocator_slack + casts / (self.shapes.depth if work.checkpointing else 1)
 
-    def _inference(self) -> float:
-        recurrent = 0.62 * 4 * self.work.tokens * max(layer.kept_float32 for layer in self.shapes.layers)
+    def _inference(self, recurrent_factor: float = 1.0) -> float:
+        recurrent = (
+            recurrent_factor
+            * _RECURRENT_AT_ONCE
+            * 4
+            * self.work.tokens
+            * max(layer.kept_float32 for layer in self.shapes.layers)
+        )
         return max(self._passing(), recurrent) * self.work.profile.allocator_slack
 
     def _sampling(self, free: float) -> float:
         """The keys and values take what is free, up to a limit."""
         shapes, work = self.shapes, self.work
-        cached = CACHED_BUDGETS * work.tokens * shapes.cached_per_token * work.float_bytes
+        tokens = min(CACHED_BUDGETS * work.tokens, MOST_ROWS * _SAMPLE_TOKENS)
+        cached = tokens * shapes.cached_per_token * work.float_bytes
         if shapes.recurrent_state:  # in padded batches
             rows = min(work.profile.padded_rows, free / 3 / (4 * shapes.recurrent_state))
             passes = min(BUDGETS_IN_A_BATCH, rows * _PROMPT_TOKENS / work.tokens)
-            return rows * 4 * shapes.recurrent_state + max(passes, 0.25) * self._inference()
+            return rows * 4 * shapes.recurrent_state + max(passes, 0.25) * self._inference(_SHORT_ROWS)
         return min(cached, free / 2) + self._inference()
 
 

@@ -194,6 +194,8 @@ class Run:
 
     def _study(self) -> None:
         """A resumed run goes on with the material that it began with."""
+        if self.output.source:
+            Description(self.settings, self.args, self._documents_identity()).require_same(self.output.source)
         if self.output.source and (saved := self.output.source.material()):
             self.course.rows, self.course.notes = saved, Counter(self.output.source.notes().get("study_notes"))
         else:
@@ -201,9 +203,11 @@ class Run:
         self._read_data()
         expect(self._expected_work())
 
+    def _documents_identity(self) -> dict[str, object]:
+        return {"documents": hashlib.sha256("".join(self.course.text).encode()).hexdigest()}
+
     def _description(self) -> Description:
-        identity = {
-            "documents": hashlib.sha256("".join(self.course.text).encode()).hexdigest(),
+        identity = self._documents_identity() | {
             "training data": self.data.train.fingerprint,
             "replay data": [examples.fingerprint for examples in self.replay_file],
             "number of processes": ranks.world_size(),

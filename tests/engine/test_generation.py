@@ -54,7 +54,7 @@ def test_rows_that_take_the_place_of_others_write_the_same(family, seed, monkeyp
         monkeypatch.setattr("moe_ft.engine.generation.continuous._FEWEST_RECORDED_STEPS", 0)
         monkeypatch.setattr(hardware, "can_record", lambda _: True)
         monkeypatch.setattr(hardware, "record", lambda work, _: work)
-    monkeypatch.setattr("moe_ft.engine.generation.continuous._MOST_ROWS", 4)
+    monkeypatch.setattr("moe_ft.engine.generation.continuous.MOST_ROWS", 4)
     model, rng = tiny_model(family, initializer_range=0.2).eval(), np.random.default_rng(seed)
     set_token_budget(model, 24)  # so that prompts take several passes
     starts = rng.integers(3, 250, (2, 12))
@@ -63,6 +63,9 @@ def test_rows_that_take_the_place_of_others_write_the_same(family, seed, monkeyp
     ]
     asked = [Request(prompt, int(rng.integers(1, 7)), stops=()) for prompt in [*prompts, prompts[0], starts[0, :2]]]
     assert generate(Runner(model), asked, VOCABULARY, "") == [one_at_a_time(model, one) for one in asked]
+    assert family != "gpt_oss" or any(
+        name == "decoding attention" and is_right for (name, _), is_right in trials.verdicts.items()
+    )
 
 
 def test_a_recording_that_differs_gives_way(monkeypatch, capsys):
@@ -79,7 +82,7 @@ def test_a_recording_that_differs_gives_way(monkeypatch, capsys):
 @pytest.mark.parametrize("waits", [False, True])
 def test_recorded_steps_write_the_same_on_cuda(family, waits, monkeypatch):
     monkeypatch.setattr(trials, "verdicts", {})
-    monkeypatch.setattr("moe_ft.engine.generation.continuous._MOST_ROWS", 3)
+    monkeypatch.setattr("moe_ft.engine.generation.continuous.MOST_ROWS", 3)
     adapter = MoEAdapter(tiny_model(family, initializer_range=0.2).cuda()).add_lora().add_experts(2)
     runner, asked = Runner(perturb(adapter, 0.02)), [replace(one, limit=4 * one.limit) for one in requests(5)]
     if waits:

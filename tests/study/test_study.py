@@ -118,11 +118,15 @@ def test_the_material_gives_the_same_run_again_and_eval_asks_its_questions(studi
         assert report_of(tmp_path / "eval")["study"] == report["study"]
 
 
-def test_a_resume_keeps_its_material_and_notices_other_documents(studied, pages, base, train, tmp_path, refused):
+def test_a_resume_keeps_its_material_and_notices_other_documents(
+    studied, pages, base, train, tmp_path, refused, monkeypatch
+):
     run, moved = shutil.copytree(studied, tmp_path / "run"), shutil.copytree(pages, tmp_path / "pages")
     assert train(run, FLAGS, "--resume_from_checkpoint true --max_steps 8", data=moved)["training"]["first_step"] == 6
     assert material(run) == material(studied)
     (moved / "inn.txt").write_text("Inn\n\nThe price is 41 marks.")
+    (run / "private/study.jsonl").unlink()
+    monkeypatch.delattr(Course, "write")  # it is refused before any studying
     assert "the documents changed" in refused(train_flags(base, moved, run, FLAGS, "--resume_from_checkpoint true"))
 
 

@@ -18,7 +18,7 @@ from moe_ft.engine.runner import Runner
 from moe_ft.example import Example
 from moe_ft.progress import DECODING_WORK, count_work
 
-_MOST_ROWS = 512
+MOST_ROWS = 512
 _FEWEST_RECORDED_STEPS = 8  # a recording costs about three
 CACHED_BUDGETS = 16  # the keys and values of so many passes' tokens take about the memory of one training pass
 _REFILL_SHARE = 0.2  # of the rows; a pass for fewer prompts would mostly read weights
@@ -46,7 +46,7 @@ def _write_group(runner: Runner, rows: list[Row]) -> Iterator[Row]:
     length = max(row.most_length for row in rows)
     affordable = hardware.free_memory(runner.device) // 2 // runner.traits.cached_bytes
     tokens = min(CACHED_BUDGETS * runner.token_budget, affordable)
-    memory = KeyValues(int(np.clip(tokens // length, 1, min(len(rows), _MOST_ROWS))), length, runner.device)
+    memory = KeyValues(int(np.clip(tokens // length, 1, min(len(rows), MOST_ROWS))), length, runner.device)
     # Long answers start first, so that they do not run on alone. Prompts that begin alike start together.
     waiting = deque(sorted(rows, key=lambda row: (-row.request.limit.bit_length(), row.request.prompt.tolist())))
     repays_recording = hardware.can_record(runner.device) and waiting[0].request.limit >= _FEWEST_RECORDED_STEPS
