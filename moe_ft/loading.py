@@ -13,7 +13,7 @@ from transformers.utils import cached_file
 from moe_ft import compat
 from moe_ft.anatomy.layers import find_layers, has_experts, owner_of, vocabulary_of
 from moe_ft.engine.experts import use_fast_experts
-from moe_ft.engine.hardware import default_device, default_dtype
+from moe_ft.engine.hardware import default_device, default_dtype, profile_of
 from moe_ft.engine.state import state_of
 from moe_ft.engine.tiles import Stack
 from moe_ft.errors import UserError, first_line
@@ -24,6 +24,7 @@ from moe_ft.overlay.identity import require_same_files
 from moe_ft.overlay.model import OverlayModel
 from moe_ft.overlay.vocabulary import fill_new_rows, restore_tokens
 from moe_ft.progress import track
+from moe_ft.settings import ATTENTIONS
 from moe_ft.storage.checkpoint import Checkpoint
 from moe_ft.storage.repository import PROCESSOR_TEMPLATE, trust_advice
 from moe_ft.storage.stacks import DiskStack, StoredStack
@@ -102,21 +103,30 @@ def load_model(
         find_layers(checkpoint.model)
     if quantize not in (None, "int8", "nf4"):
         raise UserError(f"--quantize is int8 or nf4, not {quantize}.")
+    require_attention(attn_implementation, device)
     if max(fsdp_size, ep_size) > 1:
         model = _load_sharded(checkpoint, dtype, fsdp_size, ep_size)
     else:
         model = _load_streaming(checkpoint, dtype, device, quantize, experts_on_disk)
     model.name_or_path = model.config.name_or_path = checkpoint.source
     state_of(model).folder = checkpoint.folder
-    if attn_implementation:
-        _use_attention(model, attn_implementation)
+    use_attention(model, attn_implementation)
     vars(model)["expert_quantization"] = quantize
     if has_experts(model):
         use_fast_experts(model)
     return model.eval()
 
 
-def _use_attention(model: PreTrainedModel, name: str) -> None:
+def require_attention(name: str | None, device: torch.device) -> None:
+    if name not in (None, *ATTENTIONS):
+        raise UserError(f"--attn_implementation is one of {', '.join(ATTENTIONS)}; not {name}.")
+    if name not in (None, "eager", "sdpa") and not profile_of(device).is_gpu:
+        raise UserError(f"--attn_implementation {name} needs a GPU. Here, it can be eager or sdpa.")
+
+
+def use_attention(model: PreTrainedModel, name: str | None) -> None:
+    if name is None:
+        return
     try:
         model.set_attn_implementation(name)
     except (ImportError, ValueError) as error:

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
 
 METHODS = ("lora", "plugin", "experts", "last", "full", "shared")
 EXPORT_FORMATS = ("merged", "peft", "sglang")
+ATTENTIONS = ("eager", "sdpa", "flash_attention_2", "flash_attention_3", "flex_attention")
 WARM_UP_STEPS = ("rows", "imitate", "task")
 
 
@@ -57,12 +58,15 @@ class LoadSettings:
         "auto", "Type to compute in; auto is bfloat16 where the hardware has it.", "auto", "bfloat16", "float32"
     )
     quantize: str | None = option(None, "Store the frozen experts quantised.", "int8", "nf4")
-    attn_implementation: str | None = option(None, "One of transformers', such as eager, in place of moe_ft's own.")
+    attn_implementation: str | None = option(None, "transformers' attention in place of moe_ft's own.", *ATTENTIONS)
     fsdp_size: int = option(1, "Shard the base model over this many processes.")
     ep_size: int = option(1, "Spread the experts over this many processes.")
 
     def __post_init__(self) -> None:
+        require_choices(self)
         require_positive(self, "fsdp_size", "ep_size")
+        if self.fsdp_size > self.ep_size and self.fsdp_size % self.ep_size:
+            raise UserError(f"--fsdp_size {self.fsdp_size} must be a multiple of --ep_size {self.ep_size}.")
 
     @property
     def sharded(self) -> bool:
@@ -143,7 +147,7 @@ class RunSettings(EvalSettings, SourceSettings, LoadSettings):
     experts: list[str] = option([], "The experts to train instead, as LAYER:ID,ID, or ID,ID for every layer.")
     new_experts: int | None = option(None, "Plug-in experts to add to each layer; by default up to a multiple of 4.")
     last_layers: int = option(2, "How many layers `last` trains.")
-    keep_expert_count: bool = option(False, "Never add experts, so that the result serves wherever the base does.")
+    keep_expert_count: bool = option(False, "Refuse a method that would add experts.")
     domain_name: str | None = option(None, "This domain's name in later runs' reports; by default the run folder's.")
     earlier_runs: list[str] = option([], "Runs whose domains to keep, when --model is an export.")
     report: bool = option(True, "Evaluate after training. With false, every row trains.")
@@ -151,7 +155,6 @@ class RunSettings(EvalSettings, SourceSettings, LoadSettings):
     def __post_init__(self) -> None:
         require_positive(self, "lora_rank", "lora_alpha", "new_experts", "last_layers")
         require_range(self, ("top_p", "lora_top_p"), lambda share: 0 < share <= 1, "above 0 and at most 1")
-        require_choices(self)
         LoadSettings.__post_init__(self)
         EvalSettings.__post_init__(self)
         if self.method != "auto" and not set(self.method.split("+")) <= set(METHODS):

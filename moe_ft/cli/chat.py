@@ -4,7 +4,7 @@ import sys
 
 from moe_ft.cli.parsing import SWITCH, Parser
 from moe_ft.errors import UserError
-from moe_ft.settings import LoadSettings, require_not_negative, require_positive
+from moe_ft.settings import ATTENTIONS, LoadSettings, require_not_negative, require_positive
 
 
 def main(argv: list[str]) -> None:
@@ -20,6 +20,7 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--trust_remote_code", default=False, **SWITCH)
     parser.add_argument("--dtype", choices=("auto", "bfloat16", "float32"), default="auto")
     parser.add_argument("--quantize", choices=("int8", "nf4"), help="By default as the run was trained.")
+    parser.add_argument("--attn_implementation", choices=ATTENTIONS, help="In place of moe_ft's own attention.")
     parsed = parser.parse_args(argv)
     require_positive(parsed, "max_new_tokens")
     require_not_negative(parsed, "seed")
@@ -30,7 +31,8 @@ def main(argv: list[str]) -> None:
     from moe_ft.workflows.chat import Chat
 
     reuse_freed_memory()
-    load = LoadSettings(parsed.model, parsed.revision, parsed.trust_remote_code, parsed.dtype, parsed.quantize)
+    names = "model", "revision", "trust_remote_code", "dtype", "quantize", "attn_implementation"
+    load = LoadSettings(**{name: getattr(parsed, name) for name in names})
     chat = Chat(load, parsed.base, parsed.compare, parsed.system, parsed.max_new_tokens, parsed.seed)
     if parsed.prompt:
         chat.answer(parsed.prompt)

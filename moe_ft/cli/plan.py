@@ -4,7 +4,8 @@ import re
 
 from moe_ft.cli.parsing import build, require
 from moe_ft.cli.train import make_parser, parse, training_arguments
-from moe_ft.settings import RunSettings, require_positive
+from moe_ft.errors import UserError
+from moe_ft.settings import RunSettings, require_positive, require_range
 
 _A100_RATE = 280e12  # for a GPU that is not here to be measured
 
@@ -18,8 +19,8 @@ def size(text: str) -> float:
 
 def main(argv: list[str]) -> None:
     parser = make_parser("plan")
-    parser.usage = "moe-ft plan --model ID_OR_DIR [--token_budget N] [--memory 24GB] [train's flags]"
-    parser.add_argument("--memory", type=size, help="Memory of one device, such as 24GB; by default this machine's.")
+    parser.usage = "moe-ft plan --model ID_OR_DIR [--token_budget N] [--memory 24GiB] [train's flags]"
+    parser.add_argument("--memory", type=size, help="Memory of one device, such as 24GiB; by default this machine's.")
     parser.add_argument("--device", choices=("cpu", "cuda"), help="By default this machine's, or cuda with --memory.")
     parser.add_argument(
         "--tflops", type=float, help="Of one device, for the time; by default this machine's is measured."
@@ -27,6 +28,7 @@ def main(argv: list[str]) -> None:
     parsed, rest = parse(parser, argv)
     require(parsed, "model")
     require_positive(parsed, "memory", "tflops")
+    require_range(parsed, ["max_length"], lambda length: length >= 2, "at least 2")
 
     import torch
 
@@ -39,6 +41,8 @@ def main(argv: list[str]) -> None:
     settings, args = build(RunSettings, parsed), training_arguments(parsed, rest)
     check_combinations(settings, args)
     device = torch.device(parsed.device or ("cuda" if parsed.memory else args.device))
+    if device.type == "cuda" and args.device.type != "cuda" and not parsed.memory:
+        raise UserError("This machine has no such device, so give its size, as in --memory 24GiB.")
     if device.type != args.device.type and settings.dtype == "auto" and device.type == "cuda":
         settings.dtype = "bfloat16"
     planner = Planner(settings, args, device, parsed.memory or total_memory(args.device))
@@ -60,8 +64,8 @@ def main(argv: list[str]) -> None:
     else:
         rate = _A100_RATE
     speed = plan.footprint.tokens_a_second(rate)
-    minutes = 1e6 / speed / 60
-    print(f"At {rate / 1e12:.3g} TFLOP/s, it trains about {speed:,.0f} tokens a second: {minutes:,.0f} min a million.")
+    minutes, shown = 1e6 / speed / 60, f"{speed:,.0f}" if speed >= 10 else f"{speed:.2g}"
+    print(f"At {rate / 1e12:.3g} TFLOP/s, it trains about {shown} tokens a second: {minutes:,.0f} min a million.")
     print(plan.advice)
 
 

@@ -112,10 +112,20 @@ def _folder_of(source: str, base: PreTrainedModel, samples: Samples) -> Path | N
     return folders[0] if folders else None
 
 
+def _is_setting(key: str) -> bool:
+    return key not in _IDLE_KEYS and not key.startswith("_")
+
+
+def settings_digest(config: PreTrainedConfig) -> str:
+    """Of what else decides a model's outputs besides its weights, such as how many experts a token picks."""
+    settings = {key: value for key, value in config.get_text_config().to_dict().items() if _is_setting(key)}
+    return hashlib.sha256(json.dumps(settings, sort_keys=True, default=str).encode()).hexdigest()[:16]
+
+
 def _differences(saved: ConfigJson, like: PreTrainedConfig, other: ConfigJson) -> list[str]:
     """Both go through the config's class, so that defaults and other spellings make no difference."""
     old, new = (config_from(given, type(like)).get_text_config().to_dict() for given in (saved, other))
-    keys = [key for key in old.keys() & new.keys() if key not in _IDLE_KEYS and not key.startswith("_")]
+    keys = filter(_is_setting, old.keys() & new.keys())
     return [f"{key} was {old[key]} and is now {new[key]}" for key in sorted(keys) if old[key] != new[key]]
 
 

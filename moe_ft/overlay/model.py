@@ -17,7 +17,7 @@ from moe_ft.files import PathLike
 from moe_ft.overlay.config import OverlayConfig
 from moe_ft.overlay.fold import changed_names, folded_state, merged_model
 from moe_ft.overlay.hooks import OverlayHooks
-from moe_ft.overlay.identity import describe, fingerprint, require_base, samples_of
+from moe_ft.overlay.identity import describe, fingerprint, require_base, samples_of, settings_digest
 from moe_ft.overlay.reference import Reference
 from moe_ft.overlay.tensors import Overlay
 from moe_ft.ranks import is_sharded
@@ -144,7 +144,9 @@ def overlay_model_of(model: ModelLike) -> OverlayModel | None:
 
 def identity_of(model: ModelLike) -> str:
     """Equal for models whose base computes the same function."""
-    wrapped = overlay_model_of(model)
+    wrapped, base = overlay_model_of(model), stock_model(model)
     if wrapped is None:
-        return fingerprint(samples_of(stock_model(model)))
-    return wrapped.overlay.config.base_fingerprint + (wrapped.overlay.config.quantize or "")
+        weights = fingerprint(samples_of(base))
+    else:
+        weights = wrapped.overlay.config.base_fingerprint + (wrapped.overlay.config.quantize or "")
+    return weights + settings_digest(base.config)

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import zlib
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -37,14 +38,24 @@ def load_reading(
     """Each example's final states, and the moments of LoRA's inputs. None if the file is missing or damaged."""
     try:
         with safe_open(path, "pt") as saved:
-            sources = json.loads(saved.metadata()["sources"])
-            states = saved.get_tensor(_STATES).clone().split([example.label_count for example in examples])
-            sums = {name: saved.get_tensor(name).to(device, copy=True) for name in set(sources.values())}
+            notes, names = saved.metadata() or {}, saved.keys()
+            tensors = {name: saved.get_tensor(name).clone() for name in names}
     except (OSError, SafetensorError):
+        return None
+    if notes.get("checksum") != _checksum(tensors, notes.get("sources", "")):
         return None
     with suppress(OSError):  # a read-only cache still serves
         path.touch()
-    return list(states), InputMoments(sources, {name: SecondMoments(own) for name, own in sums.items()})
+    states = tensors.pop(_STATES).split([example.label_count for example in examples])
+    moments = {name: SecondMoments(sums.to(device)) for name, sums in tensors.items()}
+    return list(states), InputMoments(json.loads(notes["sources"]), moments)
+
+
+def _checksum(tensors: dict[str, Tensor], sources: str) -> str:
+    checksum = zlib.crc32(sources.encode())
+    for name in sorted(tensors):
+        checksum = zlib.crc32(tensors[name].view(torch.uint8).numpy().data, zlib.crc32(name.encode(), checksum))
+    return str(checksum)
 
 
 def save_reading(path: Path, states: list[Tensor], inputs: InputMoments) -> None:
@@ -52,13 +63,10 @@ def save_reading(path: Path, states: list[Tensor], inputs: InputMoments) -> None
     tensors = {_STATES: torch.cat(states)} | {name: own.sums for name, own in inputs.moments.items()}
     if sum(tensor.nbytes for tensor in tensors.values()) > _MOST_BYTES:
         return
+    tensors, sources = {name: tensor.cpu() for name, tensor in tensors.items()}, json.dumps(inputs.sources)
     try:
         with atomic(path) as staged:
-            save_file(
-                {name: tensor.cpu() for name, tensor in tensors.items()},
-                staged,
-                {"sources": json.dumps(inputs.sources)},
-            )
+            save_file(tensors, staged, {"sources": sources, "checksum": _checksum(tensors, sources)})
         for old in sorted(path.parent.glob("*.safetensors"), key=lambda file: -file.stat().st_mtime)[_MOST_FILES:]:
             remove(old)
     except (OSError, SafetensorError, UserError) as error:  # read-only or full, or another run is writing it

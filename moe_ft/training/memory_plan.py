@@ -4,10 +4,11 @@ from dataclasses import dataclass, replace
 
 from moe_ft import ranks
 from moe_ft.anatomy.layers import device_of, dtype_of, named_tensors
+from moe_ft.compat import attention_implementation
 from moe_ft.engine import hardware
 from moe_ft.engine.generation.continuous import CACHED_BUDGETS, MOST_ROWS
 from moe_ft.engine.generation.padded import BUDGETS_IN_A_BATCH
-from moe_ft.engine.state import set_token_budget
+from moe_ft.engine.state import set_token_budget, state_of
 from moe_ft.overlay.model import OverlayModel
 from moe_ft.retention.job import ANCHOR_SHARE
 from moe_ft.routing.capture import CAPTURE_BYTES
@@ -22,6 +23,7 @@ _SHIELD_COPIES = 0.65  # the share of LoRA that the shield copies in each step
 _PROMPT_TOKENS, _SAMPLE_TOKENS = 80, 256  # of replay
 _RECURRENT_AT_ONCE = 0.62  # without gradients, of what a recurrent layer would keep with them
 _SHORT_ROWS = 1.5  # a recurrent layer pads each row to whole chunks, and has a state for each
+_EAGER_COPIES = 3  # float32 copies of one layer's scores, at the worst moment
 _FACTORISING_BYTES = 0.2 * GB
 
 
@@ -37,6 +39,7 @@ class Workload:
     shards: int = 1
     longest: int = 0  # tokens in one example
     overlay_shards: int = 1  # above 1 where whole layers train, and are sharded as the base is
+    is_eager: bool = False  # transformers' eager attention, which holds all of its scores
 
 
 @dataclass(frozen=True)
@@ -127,13 +130,20 @@ class Footprint:
     def _kept(self, layer: LayerValues) -> float:
         work = self.work
         float32 = layer.kept_float32 + (0 if work.profile.is_gpu else layer.kept_unless_fused)
-        return work.tokens * ((layer.kept + layer.scores * work.longest) * work.float_bytes + 4 * float32)
+        values = work.tokens * ((layer.kept + layer.scores * work.longest) * work.float_bytes + 4 * float32)
+        return values + self._eager_scores * (4 + work.float_bytes)  # the softmax's float32, and its cast
+
+    @property
+    def _eager_scores(self) -> int:
+        """Of one layer."""
+        return self.work.is_eager * self.shapes.heads * self.work.tokens * self.work.longest
 
     def _passing(self) -> float:
         """On a CPU, experts run one at a time."""
-        if not self.work.profile.is_gpu:
-            return max(map(self._kept, self.shapes.layers))
-        return self.work.tokens * self.work.float_bytes * max(layer.passing for layer in self.shapes.layers)
+        work, layers = self.work, self.shapes.layers
+        all_experts = work.tokens * work.float_bytes * max(layer.passing for layer in layers)
+        values = all_experts if work.profile.is_gpu else max(map(self._kept, layers))
+        return max(values, 4 * _EAGER_COPIES * self._eager_scores)
 
     def _activations(self) -> float:
         work, kept = self.work, [self._kept(layer) for layer in self.shapes.layers]
@@ -201,6 +211,7 @@ class LoadedPlan:
         shards = ranks.world_size() if ranks.is_sharded(model) else 1
         # Gathered copies of sharded layers would stay until the backward pass, but for checkpointing.
         gathers = any(ranks.is_sharded_tensor(tensor) for tensor in model.overlay.parameters())
+        attention = attention_implementation(model.overlay.base.config)
         self.asked = Workload(
             profile=hardware.profile_of(device),
             float_bytes=dtype_of(model).itemsize,
@@ -211,6 +222,7 @@ class LoadedPlan:
             retention=args.retains,
             shards=shards,
             overlay_shards=shards if gathers else 1,
+            is_eager=state_of(model).keeps_stock_attention and attention == "eager",
         )
 
     def footprint(self, longest: int) -> Footprint:

@@ -41,6 +41,7 @@ class Shapes:
     cached_per_token: int  # keys and values, over all layers
     recurrent_state: int  # for each row that is generated
     attending: int  # the width of the queries, summed over layers that attend to all tokens
+    heads: int  # of attention, in a layer
     moments: int  # that the shield sums
     axes: int  # that it keeps
     routers_captured: bool
@@ -76,6 +77,7 @@ class Shapes:
             recurrent_state=sum(_delta_state(module) for module in base.modules()),
             attending=kinds.count("full_attention")
             * sum(o.num_attention_heads * _head_size(o) for o in attention[-1:]),
+            heads=max((own.num_attention_heads for own in attention), default=0),
             moments=sum(width * min(width, SKETCH_WIDTH) for width in widths),
             axes=sum(width * min(width // 2, MAX_AXES) for width in widths),
             routers_captured=overlay.config.new_experts > 0,

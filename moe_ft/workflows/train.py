@@ -82,8 +82,6 @@ class Run:
         self.continues = is_overlay(settings.model)
         inputs = input_paths(settings, args, also=[config_file])
         planner = Planner(settings, args, args.device, hardware.total_memory(args.device))
-        if planner.published and settings.sharded:
-            raise UserError("A checkpoint published in FP8 or MXFP4 cannot be sharded. Use DDP, or its bf16 version.")
         if args.balance == "bias":
             selection_biases(planner.model, None)
         tokenizer = load_served_tokenizer(settings.model, settings.revision, settings.trust_remote_code)

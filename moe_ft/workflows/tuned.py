@@ -14,7 +14,15 @@ from moe_ft.engine.hardware import default_device
 from moe_ft.engine.runner import Runner
 from moe_ft.errors import UserError
 from moe_ft.files import read_json
-from moe_ft.loading import base_checkpoint, load_model, load_served_tokenizer, load_tokenizer, load_trained
+from moe_ft.loading import (
+    base_checkpoint,
+    load_model,
+    load_served_tokenizer,
+    load_tokenizer,
+    load_trained,
+    require_attention,
+    use_attention,
+)
 from moe_ft.overlay.config import CONFIG_FILE, OverlayConfig, is_overlay
 from moe_ft.overlay.model import OverlayModel
 from moe_ft.publish.stock_peft import class_of_adapter, load_whole_adapter
@@ -35,6 +43,7 @@ class Tuned:
     """No weights load until a model or a runner is asked for. Without a base, `checkpoint` is the model's own."""
 
     def __init__(self, load: LoadSettings, base: str | None = None, needs_base: bool = True) -> None:
+        require_attention(load.attn_implementation, default_device())
         self.load, self.is_run = load, is_overlay(load.model)
         adapter_base = None if self.is_run else peft_base(load.model)
         self.is_peft, self._base = adapter_base is not None, base or adapter_base
@@ -86,6 +95,7 @@ class Tuned:
         stock = kind.from_pretrained(self.checkpoint.folder, dtype=torch.float32)
         merged = load_whole_adapter(stock, load.model, "Name the run or a merged export.").merge_and_unload()
         use_fast_experts(merged.to(default_device(), compute_dtype(load, default_device())))
+        use_attention(merged, load.attn_implementation)
         return Runner(merged)
 
     @cached_property

@@ -9,6 +9,7 @@ from torch.testing import assert_close
 from moe_ft import MoEAdapter, MoETrainer, MoETrainingArguments, load_model
 from moe_ft.callbacks import RoutingMonitorCallback
 from moe_ft.engine.runner import Runner
+from moe_ft.overlay.model import identity_of
 from moe_ft.retention.teacher import Teacher
 from tests.tiny import chat_rows, tiny_tokenizer
 
@@ -74,5 +75,17 @@ def test_the_bases_own_samples_are_read_once_for_all_runs(skilled, tmp_path, mon
     (file,) = (tmp_path / "cache/readings").iterdir()
     file.write_bytes(file.read_bytes()[:-9])
     assert_close(run(), first, atol=0, rtol=0)
+    file.write_bytes(file.read_bytes()[:-400] + bytes(range(200)) * 2)
+    assert_close(run(), first, atol=0, rtol=0)
+    assert "text" in kinds
     run(dtype=torch.bfloat16)
     assert "text" in kinds
+
+
+def test_the_same_weights_under_other_settings_share_no_cache(base):
+    model = load_model(base)
+    identity = identity_of(model)
+    model.config.use_cache = not model.config.use_cache
+    assert identity_of(model) == identity
+    model.config.num_experts_per_tok += 1
+    assert identity_of(model) != identity

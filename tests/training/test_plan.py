@@ -69,3 +69,37 @@ def test_train_checks_the_plan_before_loading(base, data, tmp_path, refused, mon
     monkeypatch.setattr(hardware, "total_memory", lambda _: 1e8)
     assert "too much" in refused(train_flags(base, data, tmp_path / "run"))
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    "flags, advice",
+    [
+        (
+            "--memory 80GiB --token_budget 65536 --activation_checkpointing false",
+            "Add: --token_budget 2048",
+        ),
+        ("--memory 80GiB --max_length 32768 --activation_checkpointing false", "Add: --activation_checkpointing true"),
+        ("--memory 16GiB", "It needs 8 devices (--fsdp_size 8), or a larger device or a smaller model."),
+        ("--memory 16GiB --quantize nf4", "It needs a larger device or a smaller model."),
+        (
+            "--memory 80GiB --max_length 32768 --quantize nf4 --attn_implementation eager",
+            "It needs shorter rows (--max_length 8192), or a larger device or a smaller model.",
+        ),
+    ],
+)
+def test_the_advice_starts_with_what_costs_least(flags, advice, qwen3_30b, capsys):
+    assert cli("plan --model", qwen3_30b, flags) == 0
+    assert capsys.readouterr().out.endswith(f"too much. {advice}\n")
+
+
+@pytest.mark.parametrize(
+    "flags, cause",
+    [
+        ("--fsdp_size 8 --ep_size 3", "multiple of --ep_size"),
+        ("--max_length 1", "at least 2"),
+        ("--attn_implementation paged|eager", "invalid choice"),
+        ("--attn_implementation flex_attention --device cpu", "needs a GPU"),
+    ],
+)
+def test_what_train_would_refuse_gets_no_plan(flags, cause, base, refused):
+    assert cause in refused("plan --model", base, flags)

@@ -88,10 +88,10 @@ def check_study(has_documents: bool, args: MoETrainingArguments) -> None:
 
 def check_processes(settings: LoadSettings) -> None:
     shards = max(settings.fsdp_size, settings.ep_size)
-    if settings.sharded and (shards != ranks.world_size() or shards % settings.ep_size):
+    if settings.sharded and shards != ranks.world_size():
         raise UserError(
-            f"--fsdp_size {settings.fsdp_size} with --ep_size {settings.ep_size} needs {shards} processes, a "
-            f"multiple of --ep_size; there are {ranks.world_size()}. Start them with torchrun or accelerate launch."
+            f"--fsdp_size {settings.fsdp_size} with --ep_size {settings.ep_size} needs {shards} processes; "
+            f"there are {ranks.world_size()}. Start them with torchrun or accelerate launch."
         )
 
 

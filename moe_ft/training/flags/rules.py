@@ -28,7 +28,11 @@ def method_rules(settings: RunSettings) -> list[Idle]:
             not ranks_experts and settings.lora_top_p == 1,
             "unless experts are chosen by --top_p (--method experts) or by --lora_top_p",
         ),
-        Idle("new_experts warm_up warm_up_tokens", "plugin" not in methods, f"{under}; it is for plugin"),
+        Idle(
+            "new_experts warm_up warm_up_tokens",
+            "plugin" not in methods,
+            f"{under}; it is for plugin (or auto with --new_experts)",
+        ),
         Idle("last_layers", "last" not in methods, f"{under}; it is for last"),
     ]
 
