@@ -54,16 +54,16 @@ class MoEAdapter:
         self.model.unmerge_adapter()  # or new pieces would start from folded weights
         return self.model.overlay
 
-    def _rebuilt(self) -> "MoEAdapter":
+    def _rebuilt(self) -> MoEAdapter:
         self.model.rebuild()
         return self
 
-    def freeze_routers(self, layers: LayerSpec = None) -> "MoEAdapter":
+    def freeze_routers(self, layers: LayerSpec = None) -> MoEAdapter:
         """The default. A router that has already trained keeps what it learned."""
         presets.set_routers(self._overlay_to_edit(), layers, train=False)
         return self._rebuilt()
 
-    def unfreeze_routers(self, layers: LayerSpec = None) -> "MoEAdapter":
+    def unfreeze_routers(self, layers: LayerSpec = None) -> MoEAdapter:
         presets.set_routers(self._overlay_to_edit(), layers, train=True)
         return self._rebuilt()
 
@@ -74,12 +74,12 @@ class MoEAdapter:
         targets: Iterable[str] = presets.DEFAULT_LORA_TARGETS,
         experts: presets.ExpertChoice | None = None,
         layers: LayerSpec = None,
-    ) -> "MoEAdapter":
+    ) -> MoEAdapter:
         """`experts` limits the routed experts that are adapted, for example to `busiest_experts(data)`."""
         presets.add_lora(self._overlay_to_edit(), rank, alpha or 2 * rank, targets, experts, layers)
         return self._rebuilt()
 
-    def add_experts(self, count: int = 2, layers: LayerSpec = None) -> "MoEAdapter":
+    def add_experts(self, count: int = 2, layers: LayerSpec = None) -> MoEAdapter:
         """Add dormant experts to every layer; those in `layers` will train. `warm_up` connects them."""
         presets.add_experts(self._overlay_to_edit(), count, layers)
         return self._rebuilt()
@@ -99,7 +99,7 @@ class MoEAdapter:
         score: str = "picks",
         experts: presets.ExpertChoice | None = None,
         layers: LayerSpec = None,
-    ) -> "MoEAdapter":
+    ) -> MoEAdapter:
         """Train in full the busiest experts on `data`, or the given `experts` ({layer: [ids]})."""
         if data is not None and experts is None:
             experts = self.busiest_experts(data, tokenizer, top_p, score)
@@ -108,17 +108,17 @@ class MoEAdapter:
         presets.select_experts(self._overlay_to_edit(), experts, layers)
         return self._rebuilt()
 
-    def train_layers(self, layers: LayerSpec = "last:2") -> "MoEAdapter":
+    def train_layers(self, layers: LayerSpec = "last:2") -> MoEAdapter:
         """Train all of some layers, apart from their routers."""
         presets.train_layers(self._overlay_to_edit(), layers)
         return self._rebuilt()
 
-    def train_everything(self) -> "MoEAdapter":
+    def train_everything(self) -> MoEAdapter:
         """Full fine-tuning, apart from the routers."""
         presets.train_layers(self._overlay_to_edit(), None, whole_model=True)
         return self._rebuilt()
 
-    def train_shared_experts(self, layers: LayerSpec = None) -> "MoEAdapter":
+    def train_shared_experts(self, layers: LayerSpec = None) -> MoEAdapter:
         presets.train_shared_experts(self._overlay_to_edit(), layers)
         return self._rebuilt()
 
@@ -170,7 +170,7 @@ class MoEAdapter:
         base: PreTrainedModel | PathLike | None = None,
         revision: str | None = None,
         **load_options: Unpack[TrainedOptions],
-    ) -> "MoEAdapter":
+    ) -> MoEAdapter:
         """Load a run folder or a Hub id. `base` is a model, or a place to find it other than the recorded one."""
         return cls(load_trained(hub.fetch_overlay(run, revision), base, **load_options))
 

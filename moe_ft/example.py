@@ -18,13 +18,13 @@ class Example:
     desirable: bool = True  # False for a rejected answer, which preference tuning makes less likely
 
     @classmethod
-    def of(cls, ids: Iterable[int], start: int = 1) -> "Example":
+    def of(cls, ids: Iterable[int], start: int = 1) -> Example:
         """Label every token from `start` on."""
         array = np.fromiter(ids, dtype=np.int64)
         return cls(array, np.arange(len(array)) >= max(start, 1))
 
     @classmethod
-    def from_row(cls, row: Mapping[str, Sequence[int]]) -> "Example":
+    def from_row(cls, row: Mapping[str, Sequence[int]]) -> Example:
         ids = np.asarray(row["input_ids"], dtype=np.int64)
         labelled = np.asarray(row.get("labels", ids)) != IGNORE
         labelled[:1] = False
@@ -40,11 +40,11 @@ class Example:
     def label_count(self) -> int:
         return int(self.labelled.sum())
 
-    def opening(self, labels: int) -> "Example":
+    def opening(self, labels: int) -> Example:
         """Up to and including the first `labels` labelled tokens."""
-        return self.cut(np.flatnonzero(self.labelled)[:labels][-1] + 1)
+        return self.cut(int(np.flatnonzero(self.labelled)[:labels][-1]) + 1)
 
-    def cut(self, length: int) -> "Example":
+    def cut(self, length: int) -> Example:
         return Example(self.ids[:length], self.labelled[:length], self.desirable)
 
     @property

@@ -3,17 +3,15 @@
 from collections.abc import Callable
 from contextvars import ContextVar
 from functools import wraps
-from typing import ParamSpec, TypeVar, cast
+from typing import cast
 
 from moe_ft import ranks
 from moe_ft.errors import UserError
 
-P = ParamSpec("P")
-T = TypeVar("T")
 _is_alone = ContextVar("is_alone", default=False)  # inside such a call, the other ranks are already waiting
 
 
-def on_first_rank(function: Callable[P, T]) -> Callable[P, T]:
+def on_first_rank[**P, T](function: Callable[P, T]) -> Callable[P, T]:
     """Every rank calls the function and the first runs it. All get its result, or its refusal, so that none hangs."""
 
     @wraps(function)

@@ -10,11 +10,9 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from contextlib import contextmanager
 from time import monotonic
-from typing import TypeVar
 
 from tqdm import tqdm
 
-T = TypeVar("T")
 BACKWARD_WORK = 2.5  # of a token that is trained on
 DECODING_WORK = 3.0  # of a token that is generated
 _SECONDS_BETWEEN_LINES, _SECONDS_BETWEEN_REDRAWS = 60.0, 0.5
@@ -156,7 +154,7 @@ def time_left() -> str:
     return "" if left is None else duration(left)
 
 
-def track(items: Iterable[T], title: str | None, unit: str = "items", total: int | None = None) -> Iterator[T]:
+def track[T](items: Iterable[T], title: str | None, unit: str = "items", total: int | None = None) -> Iterator[T]:
     """Show how far a loop is, on the run's status line if there is one. No title shows nothing."""
     run, status = _running, _Status()
     total = len(items) if isinstance(items, Sized) else total

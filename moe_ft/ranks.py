@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from functools import cache
-from typing import TYPE_CHECKING, TypeGuard, TypeVar, cast
+from typing import TYPE_CHECKING, TypeGuard, cast
 
 import torch
 import torch.distributed as dist
@@ -12,7 +12,6 @@ from torch import Tensor, nn
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
 
-T = TypeVar("T")
 _BUCKET_VALUES = 1 << 26
 _LONGEST_WAIT = timedelta(hours=24)
 
@@ -30,11 +29,11 @@ def barrier() -> None:
         dist.barrier()
 
 
-def my_share(items: Sequence[T]) -> list[T]:
+def my_share[T](items: Sequence[T]) -> list[T]:
     return list(items[rank() :: world_size()])
 
 
-def from_all(value: T) -> list[T]:
+def from_all[T](value: T) -> list[T]:
     """Every rank's value, in rank order. Tensors inside it should be on the CPU."""
     if world_size() == 1:
         return [value]
@@ -45,10 +44,10 @@ def from_all(value: T) -> list[T]:
 
 @cache
 def _patient_group() -> dist.ProcessGroup:
-    return dist.new_group(backend="gloo", timeout=_LONGEST_WAIT)
+    return cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=_LONGEST_WAIT))
 
 
-def from_first(compute: Callable[[], T]) -> T:
+def from_first[T](compute: Callable[[], T]) -> T:
     """The first rank computes, and all get its value. It may take longer than the GPUs' own group would wait."""
     group, values = _patient_group(), list[T | None]([None])
     if rank() == 0:
@@ -57,7 +56,7 @@ def from_first(compute: Callable[[], T]) -> T:
     return cast(T, values[0])
 
 
-def join_shares(mine: list[T]) -> list[T]:
+def join_shares[T](mine: list[T]) -> list[T]:
     """Undo `my_share`: the results of all ranks, in the original order."""
     shares = from_all(mine)
     return [shares[index % len(shares)][index // len(shares)] for index in range(sum(map(len, shares)))]
@@ -90,7 +89,7 @@ def is_sharded(model: nn.Module) -> bool:
     return bool(getattr(model, "is_distributed_loading_by_transformers", False))
 
 
-def is_sharded_tensor(tensor: Tensor) -> TypeGuard["DTensor"]:
+def is_sharded_tensor(tensor: Tensor) -> TypeGuard[DTensor]:
     return hasattr(tensor, "full_tensor")  # unlike isinstance, this needs no slow import
 
 

@@ -49,7 +49,7 @@ class DeviceTensor(Tensor):
     values_on_host: Tensor
     __torch_function__ = torch._C._disabled_torch_function_impl
 
-    def __new__(cls, values: Tensor) -> "DeviceTensor":
+    def __new__(cls, values: Tensor) -> DeviceTensor:
         if values.dtype in missing:
             raise TypeError(f"This device has no {values.dtype}.")
         layout = {"strides": values.stride(), "storage_offset": values.storage_offset(), "dtype": values.dtype}

@@ -34,14 +34,18 @@ class SilenceCallback(MoECallback):
         self.rows = [overlay.tensor("plugin", layer.router_weight_name) for layer in layers]
         self.inputs = [inputs[layer.index].to(self.device) for layer in layers]
         # Warm-up has already traded silence against reach. Pushing on from there would drive the rows off new tokens.
-        self.allowed = [float(penalty.detach()) for penalty in map(silence_penalty, self.rows, self.inputs)]
+        self.allowed = [
+            float(penalty.detach()) for penalty in map(silence_penalty, self.rows, self.inputs, strict=True)
+        ]
         row_rate, expert_rate = step_rates(
             self.optimizer, [self.rows[0], overlay.tensor("plugin", layers[0].expert_names[0])]
         )
         self.slowed = self.rows if row_rate == expert_rate else []
 
     def on_step_begin(self, *_: object, **__: object) -> None:
-        for penalty, allowed in zip(map(silence_penalty, self.rows, self.inputs), self.allowed, strict=True):
+        for penalty, allowed in zip(
+            map(silence_penalty, self.rows, self.inputs, strict=True), self.allowed, strict=True
+        ):
             self.scaled(self.weight * (penalty - allowed).relu()).backward()
 
     def on_pre_optimizer_step(self, *_: object, **__: object) -> None:
@@ -54,4 +58,4 @@ class SilenceCallback(MoECallback):
 
     @torch.no_grad()
     def figures(self) -> dict[str, float]:
-        return {"plugin/replay_firing": sum(map(firing_rate, self.rows, self.inputs)) / len(self.rows)}
+        return {"plugin/replay_firing": sum(map(firing_rate, self.rows, self.inputs, strict=True)) / len(self.rows)}

@@ -2,14 +2,13 @@
 
 import argparse
 from dataclasses import fields
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
 from transformers.hf_argparser import DataClassType, HfArgumentParser, string_to_bool
 
 from moe_ft.cli.main import COMMANDS
 from moe_ft.errors import UserError
 
-T = TypeVar("T")
 BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
 
@@ -58,7 +57,7 @@ def values_for(kind: type, parsed: argparse.Namespace) -> dict[str, object]:
     return {item.name: value for item in fields(kind) if (value := getattr(parsed, item.name)) is not None}
 
 
-def build(kind: type[T], parsed: argparse.Namespace) -> T:
+def build[T](kind: type[T], parsed: argparse.Namespace) -> T:
     return kind(**values_for(kind, parsed))
 
 

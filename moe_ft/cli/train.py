@@ -76,7 +76,7 @@ def _boolean_or_text(text: str) -> bool | str:
     return BOOLEANS.get(text.lower(), text)
 
 
-def training_arguments(parsed: argparse.Namespace, rest: list[str]) -> "MoETrainingArguments":
+def training_arguments(parsed: argparse.Namespace, rest: list[str]) -> MoETrainingArguments:
     from moe_ft.training.arguments import MoETrainingArguments
     from moe_ft.training.folder.run import RunFolder
 

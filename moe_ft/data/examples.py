@@ -42,11 +42,11 @@ class Examples(Sequence[Example]):
         self._records = np.memmap(folder / "records", _RECORD, "r")
 
     @classmethod
-    def store(cls, examples: Iterable[Example]) -> "Examples":
+    def store(cls, examples: Iterable[Example]) -> Examples:
         return cls.store_rows([example] for example in examples)
 
     @classmethod
-    def store_rows(cls, rows: Iterable[Iterable[Example]], notes: Mapping[str, int] | None = None) -> "Examples":
+    def store_rows(cls, rows: Iterable[Iterable[Example]], notes: Mapping[str, int] | None = None) -> Examples:
         folder, start = _new_folder(), 0
         with (folder / "tokens").open("wb") as tokens, (folder / "records").open("wb") as records:
             for row in rows:
@@ -65,7 +65,7 @@ class Examples(Sequence[Example]):
         return cls(folder, notes=notes)
 
     @classmethod
-    def join(cls, parts: Mapping[int, "Examples"]) -> "Examples":
+    def join(cls, parts: Mapping[int, Examples]) -> Examples:
         """One list of several, each marked in `sources` with its key."""
         folder, offset = _new_folder(), 0
         with (folder / "tokens").open("wb") as tokens, (folder / "records").open("wb") as records:
@@ -79,7 +79,7 @@ class Examples(Sequence[Example]):
                 offset += len(part._tokens)
         return cls(folder)
 
-    def __reduce__(self) -> tuple[Callable[..., "Examples"], tuple[object, ...]]:
+    def __reduce__(self) -> tuple[Callable[..., Examples], tuple[object, ...]]:
         return Examples, (self._folder, self._chosen, self.notes)
 
     def __len__(self) -> int:
@@ -88,8 +88,8 @@ class Examples(Sequence[Example]):
     @overload
     def __getitem__(self, index: int) -> Example: ...
     @overload
-    def __getitem__(self, index: slice) -> "Examples": ...
-    def __getitem__(self, index: int | slice) -> "Example | Examples":
+    def __getitem__(self, index: slice) -> Examples: ...
+    def __getitem__(self, index: int | slice) -> Example | Examples:
         if isinstance(index, slice):
             return self.select(np.arange(len(self))[index])
         start, length, *_, desirable = self._records[index if self._chosen is None else self._chosen[index]].item()
@@ -111,7 +111,7 @@ class Examples(Sequence[Example]):
     def desirable(self) -> np.ndarray:
         return self._column("desirable")
 
-    def preferred(self) -> "Examples":
+    def preferred(self) -> Examples:
         """Without the rejected answers."""
         return self if self.desirable.all() else self.select(np.flatnonzero(self.desirable))
 
@@ -142,29 +142,29 @@ class Examples(Sequence[Example]):
     def fingerprint(self) -> str:
         return hashlib.sha256(self._column("digest").tobytes()).hexdigest()[:16]
 
-    def select(self, indices: np.ndarray) -> "Examples":
+    def select(self, indices: np.ndarray) -> Examples:
         return Examples(self._folder, indices if self._chosen is None else self._chosen[indices], self.notes)
 
-    def select_rows(self, rows: np.ndarray) -> "Examples":
+    def select_rows(self, rows: np.ndarray) -> Examples:
         bounds = self.row_bounds
         sizes = np.diff(bounds)[rows]
         place_in_row = np.arange(sizes.sum()) - np.repeat(sizes.cumsum() - sizes, sizes)
         return self.select(np.repeat(bounds[rows], sizes) + place_in_row)
 
-    def shuffled(self, seed: int = 0) -> "Examples":
+    def shuffled(self, seed: int = 0) -> Examples:
         return self.select_rows(np.random.default_rng(seed).permutation(self.row_count))
 
-    def without(self, other: "Examples") -> "Examples":
+    def without(self, other: Examples) -> Examples:
         """The rows that `other` does not have too."""
         return self.select_rows(np.flatnonzero(~np.isin(self._row_digests, other._row_digests)))
 
-    def hold_out(self, count: int, seed: int = 0) -> tuple["Examples", "Examples"]:
+    def hold_out(self, count: int, seed: int = 0) -> tuple[Examples, Examples]:
         """The rest, and `count` distinct rows. Their duplicates leave the rest too."""
         distinct = np.unique(self._row_digests, return_index=True)[1]
         held = self.select_rows(np.sort(np.random.default_rng(seed).permutation(distinct)[:count]))
         return self.without(held), held
 
-    def hold_out_prompts(self, count: int, seed: int = 0) -> tuple["Examples", "Examples"]:
+    def hold_out_prompts(self, count: int, seed: int = 0) -> tuple[Examples, Examples]:
         """For rated answers: the rest, and about `count` rows of both kinds, whose prompts the rest does not have."""
         keys = [hashlib.blake2b(e.ids[: e.last_answer.start].tobytes(), digest_size=8).digest() for e in self]
         prompts = np.unique(np.frombuffer(b"".join(keys), np.uint64), return_inverse=True)[1]

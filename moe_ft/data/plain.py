@@ -46,7 +46,7 @@ def document_ids(text: str, tokens: Tokens) -> Iterator[np.ndarray]:
 def segmented_example(text: Text, tokens: Tokens) -> Example:
     texts = [segment for segment, _ in text.segments]
     opening, closing = _frame(texts[0], texts[-1], tokens)
-    pieces = [opening, tokens.encode(texts[0]), *map(tokens.continuation, texts, texts[1:]), closing]
+    pieces = [opening, tokens.encode(texts[0]), *map(tokens.continuation, texts, texts[1:], strict=False), closing]
     learned = [learn for _, learn in text.segments]
     labelled = np.repeat([False, *learned, learned[-1]], [len(piece) for piece in pieces])
     labelled[:1] = False

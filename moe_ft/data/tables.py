@@ -112,7 +112,7 @@ def workbook_parts(path: Path) -> list[Part]:
     return [Part(title, partial(rows, title)) for title in visible]
 
 
-def _cell_text(cell: "ReadOnlyCell") -> str:
+def _cell_text(cell: ReadOnlyCell) -> str:
     """As the sheet shows it, for the formats that change a value's meaning. An error such as #N/A is blank."""
     value, shown_as = cell.value, cell.number_format or ""
     if value is None or cell.data_type == "e":

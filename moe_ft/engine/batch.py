@@ -58,7 +58,7 @@ class Batch:
         """Tokens of its examples, shared or not; 0 for a filler that only keeps ranks in step."""
         return sum(map(len, self.nodes))
 
-    def part(self, wanted: range) -> tuple["Batch", Tensor]:
+    def part(self, wanted: range) -> tuple[Batch, Tensor]:
         """This batch as if its members were only the `wanted`, counted from their start, and their labels' places."""
         is_wanted = np.array([member in wanted for member in self.members], bool)
         places, device = np.flatnonzero(is_wanted), self.uses.device

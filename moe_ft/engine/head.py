@@ -40,7 +40,7 @@ class Head:
     def divergence(
         self,
         hidden: Tensor,
-        teacher: "Head",
+        teacher: Head,
         teacher_hidden: Tensor,
         weights: Tensor | None = None,
         terms: Tensor | None = None,

@@ -52,7 +52,7 @@ class Runner:
         self.traits = known[key]
 
     @classmethod
-    def base_of(cls, model: ModelLike) -> "Runner":
+    def base_of(cls, model: ModelLike) -> Runner:
         return cls(model, getattr(unwrapped(model), "disable_adapter", nullcontext))
 
     @property

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import TypeVar, cast
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -11,7 +11,6 @@ from moe_ft.engine import hardware
 from moe_ft.errors import first_line
 from moe_ft.progress import say
 
-Function = TypeVar("Function", bound=Callable[..., object])
 Computation = Callable[..., Tensor | Sequence[Tensor]]
 _TOLERANCES = {torch.float32: 5e-3}  # of the norm; a GPU may round float32 products to ten bits
 _HALF_TOLERANCE = 0.04
@@ -85,7 +84,7 @@ def _outputs_and_gradients(computation: Computation, inputs: Sequence[Tensor]) -
 
 
 @cache
-def compile_once(function: Function) -> Function:
+def compile_once[Function: Callable[..., object]](function: Function) -> Function:
     return cast(Function, torch.compile(function, dynamic=True))  # so that a new shape builds nothing
 
 
@@ -93,7 +92,7 @@ def _elementwise(values: Tensor) -> Tensor:
     return values.sigmoid() * values
 
 
-def fused(function: Function, like: Tensor) -> Function:
+def fused[Function: Callable[..., object]](function: Function, like: Tensor) -> Function:
     """As few kernels, where torch.compile works on the device of `like`. It needs a C compiler, for one."""
     works = hardware.has_fast_kernels(like.device) and is_trusted(
         "torch.compile",

@@ -88,7 +88,7 @@ class Comparison:
         sums = [values[own, column].sum() for values, own in zip(self.tokens, starts, strict=True)]
         return np.array(sums, np.float64), np.array([own.sum() for own in starts])
 
-    def part(self, places: Sequence[int]) -> "Comparison":
+    def part(self, places: Sequence[int]) -> Comparison:
         """Some of the examples, without the routing totals."""
         return Comparison([self.examples[place] for place in places], [self.tokens[place] for place in places], {})
 

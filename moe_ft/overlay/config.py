@@ -42,7 +42,7 @@ class OverlayConfig:
         return {"peft_type": PEFT_TYPE, "format_version": FORMAT_VERSION, **asdict(self)}
 
     @classmethod
-    def read(cls, folder: PathLike) -> "OverlayConfig":
+    def read(cls, folder: PathLike) -> OverlayConfig:
         if not is_overlay(folder):
             raise UserError(f"{folder} is not a finished moe_ft run: it has no {CONFIG_FILE} of type {PEFT_TYPE}.")
         saved = read_json(Path(folder, CONFIG_FILE))

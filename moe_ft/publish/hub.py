@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TypeVar
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token, snapshot_download
 from huggingface_hub.errors import HFValidationError
@@ -23,7 +22,6 @@ from moe_ft.publish.card import public_base_id, write_card
 from moe_ft.publish.export import export
 from moe_ft.publish.layout import CHECKPOINT_FOLDER, belongs_to_a_model
 
-T = TypeVar("T")
 _WAITS = (1, 4, 16)  # seconds before each further try, when the Hub is busy
 _NOT_A_BRANCH = re.compile(r"^[0-9a-f]{40}$|[\s~^:?*\[\\]|\.\.|//|^[-/.]|[/.]$")  # a commit, or against git's rules
 
@@ -36,7 +34,7 @@ class Destination:
     token: str | None = field(default=None, repr=False)
 
 
-def _request(what: str, call: Callable[[], T]) -> T:
+def _request[T](what: str, call: Callable[[], T]) -> T:
     for wait in (*_WAITS, None):
         try:
             return call()

@@ -52,10 +52,10 @@ class RouterInputs:
     best: Tensor  # (tokens,) the highest old logit
     opens: Tensor  # (tokens,) whether the token is the first of its example
 
-    def __getitem__(self, rows: Tensor) -> "RouterInputs":
+    def __getitem__(self, rows: Tensor) -> RouterInputs:
         return RouterInputs(self.features[rows], self.entry[rows], self.best[rows], self.opens[rows])
 
-    def to(self, device: torch.device) -> "RouterInputs":
+    def to(self, device: torch.device) -> RouterInputs:
         return RouterInputs(*(part.to(device) for part in (self.features, self.entry, self.best, self.opens)))
 
 

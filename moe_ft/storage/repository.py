@@ -108,7 +108,7 @@ def trust_advice(error: Exception) -> str:
 def card_metadata(folder: Path) -> dict[str, Any]:
     try:
         return metadata_load(folder / CARD_FILE) or {}
-    except (OSError, ValueError, YAMLError):
+    except OSError, ValueError, YAMLError:
         return {}
 
 

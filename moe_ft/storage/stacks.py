@@ -160,7 +160,7 @@ class QuantizedStack(StoredStack):
         scales = self.scales.view(self.scale_dtype).view(count, -(-outputs // self.coding.block[0]), -1)
         return self.codes.view(count, outputs, -1), scales
 
-    def first(self, count: int) -> "QuantizedStack":
+    def first(self, count: int) -> QuantizedStack:
         codes, scales = self.codes[:count].view(self.code_dtype), self.scales[:count].view(self.scale_dtype)
         shape = torch.Size((len(codes), *self.shape[1:]))
         return QuantizedStack(codes, scales, self.expand, self.coding, shape, self.transposed)

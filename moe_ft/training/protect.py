@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import fields, replace
 from functools import wraps
 from pathlib import Path
-from typing import TypeVar, cast
+from typing import cast
 
 import datasets
 from peft import PeftModel
@@ -26,10 +26,8 @@ from moe_ft.settings import RetentionSettings
 from moe_ft.training.overlay_trainer import OverlayTrainer, install
 from moe_ft.training.prepare import Start, expected_work, prepare
 
-AnyTrainer = TypeVar("AnyTrainer", bound=Trainer)
 
-
-def protect(trainer: AnyTrainer, **options: object) -> AnyTrainer:
+def protect[AnyTrainer: Trainer](trainer: AnyTrainer, **options: object) -> AnyTrainer:
     """Hold the trainer's model to what it can do when `train()` is first called, and return the trainer.
 
     The model is an `MoEAdapter`'s, a PEFT LoRA model, or a plain one. The `options` are `replay`, `replay_tokens`,

@@ -47,7 +47,7 @@ class Shapes:
     routers_captured: bool
 
     @classmethod
-    def of(cls, overlay: Overlay) -> "Shapes":
+    def of(cls, overlay: Overlay) -> Shapes:
         base, layers, config = overlay.base, overlay.layers, overlay.base.config.get_text_config()
         stacks = {name: getattr(*owner_of(base, name)).shape.numel() for layer in layers for name in layer.expert_names}
         dense = [tensor.numel() for name, tensor in base.named_parameters() if name not in stacks]

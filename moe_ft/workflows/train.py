@@ -6,7 +6,6 @@ from collections import Counter
 from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TypeVar
 
 from transformers import PreTrainedModel, TrainerCallback, set_seed
 from transformers.training_args import OptimizerNames
@@ -66,8 +65,6 @@ from moe_ft.training.prepare import Start, expected_work
 from moe_ft.training.saving import hub_destination
 from moe_ft.training.trainer import MoETrainer
 from moe_ft.workflows.evaluate import evaluate_overlay, make_harness
-
-Callback = TypeVar("Callback", bound=TrainerCallback)
 
 
 class Run:
@@ -380,5 +377,5 @@ class Run:
         }
 
 
-def _find(trainer: OverlayTrainer, kind: type[Callback]) -> Callback | None:
+def _find[Callback: TrainerCallback](trainer: OverlayTrainer, kind: type[Callback]) -> Callback | None:
     return next((callback for callback in trainer.callback_handler.callbacks if isinstance(callback, kind)), None)

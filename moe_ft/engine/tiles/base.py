@@ -1,13 +1,12 @@
 """What every kind of tile does."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
-from moe_ft.engine.trials import Function
 from moe_ft.storage.stacks import StoredStack
 
 Stack = Tensor | StoredStack  # (experts, outputs, inputs)
@@ -48,7 +47,7 @@ class Tile(ABC):
     def split(cls, index: Tensor, weights: Tensor, count: int) -> Sequence[Self]:
         """The tiles of a pass. A slot with zero weight, or an expert id of `count`, is skipped."""
 
-    def fuse(self, function: Function) -> Function:
+    def fuse[Function: Callable[..., object]](self, function: Function) -> Function:
         return function
 
     def gather(self, states: Tensor) -> Rows:

@@ -1,5 +1,6 @@
 """One tile for all experts, whose sizes the host never needs to know."""
 
+from collections.abc import Callable
 from typing import Self
 
 import torch
@@ -8,7 +9,7 @@ from torch.nn import functional as F
 
 from moe_ft.engine.tiles import operators
 from moe_ft.engine.tiles.base import Projection, Rows, Stack, Tile, sort_slots
-from moe_ft.engine.trials import Function, fused
+from moe_ft.engine.trials import fused
 from moe_ft.storage.stacks import QuantizedStack, StoredStack
 
 GROUPED_STEP = 8  # torch's grouped product needs rows of whole 16-byte words
@@ -44,7 +45,7 @@ class GroupedTile(Tile):
     def split(cls, index: Tensor, weights: Tensor, count: int) -> list[Self]:
         return [cls(index, weights, count)]
 
-    def fuse(self, function: Function) -> Function:
+    def fuse[Function: Callable[..., object]](self, function: Function) -> Function:
         return fused(function, self.weights)
 
     def product(self, rows: Tensor, stack: Stack, backward: bool = False, add_to: Tensor | None = None) -> Tensor:

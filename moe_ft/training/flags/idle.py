@@ -21,7 +21,7 @@ class Idle:
     because: str
 
 
-def changed_values(*groups: "DataclassInstance") -> dict[str, object]:
+def changed_values(*groups: DataclassInstance) -> dict[str, object]:
     """The fields of these dataclasses that differ from their defaults. Presence says nothing: run.yaml has them all."""
     changed = {}
     for group in groups:

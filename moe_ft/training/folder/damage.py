@@ -33,7 +33,7 @@ def _damage(folder: Path, names: Iterable[str]) -> str | None:
             _open(folder / name)
         except FileNotFoundError:
             return f"{name} is missing"
-        except (ValueError, SafetensorError, zipfile.BadZipFile):
+        except ValueError, SafetensorError, zipfile.BadZipFile:
             return f"{name} is damaged"
     return None
 
