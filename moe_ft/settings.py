@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 METHODS = ("lora", "plugin", "experts", "last", "full", "shared")
 EXPORT_FORMATS = ("merged", "peft", "sglang")
 ATTENTIONS = ("eager", "sdpa", "flash_attention_2", "flash_attention_3", "flex_attention")
+ANCHOR_WEIGHT, SHIELDED_ANCHOR_WEIGHT = 4.0, 1.5
 WARM_UP_STEPS = ("rows", "imitate", "task")
 
 
@@ -41,7 +42,7 @@ def require_not_negative(settings: object, *names: str) -> None:
     require_range(settings, names, lambda value: value >= 0, "0 or more")
 
 
-def require_choices(settings: "DataclassInstance") -> None:
+def require_choices(settings: DataclassInstance) -> None:
     """The parser's check, for settings that are made in Python."""
     for item in fields(settings):
         choices, value = item.metadata.get("choices"), getattr(settings, item.name)
@@ -169,7 +170,9 @@ class RetentionSettings:
 
     replay: str = option("self", "What retention trains on: self, none, or a file to add to the self-written samples.")
     replay_tokens: int | None = option(None, "How many tokens to sample; by default this grows with the run.")
-    anchor_weight: float = option(4.0, "Weight of the KL loss to the base on replay.")
+    anchor_weight: float | None = option(
+        None, f"Weight of the KL loss on replay: {SHIELDED_ANCHOR_WEIGHT} for shielded LoRA, else {ANCHOR_WEIGHT:g}."
+    )
     shield: bool = option(True, "Keep LoRA updates out of the directions that replay uses most.")
     max_forgetting: float | None = option(None, "Steer the anchor and keep the best checkpoint within this KL.")
     warm_up: str = option("+".join(WARM_UP_STEPS), "Warm-up steps for plug-in experts, or none.")
@@ -180,14 +183,14 @@ class RetentionSettings:
     def retains(self) -> bool:
         return self.replay != "none"
 
-    def retention(self) -> "RetentionSettings":
+    def retention(self) -> RetentionSettings:
         """These settings alone, out of a larger set."""
         return RetentionSettings(**{item.name: getattr(self, item.name) for item in fields(RetentionSettings)})
 
     def check(self) -> None:
         require_positive(self, "replay_tokens", "max_forgetting", "warm_up_tokens", "token_budget")
         require_not_negative(self, "anchor_weight")
-        if self.max_forgetting and not (self.retains and self.anchor_weight):
+        if self.max_forgetting and not (self.retains and self.anchor_weight != 0):
             raise UserError("--max_forgetting steers the anchor, so it needs replay and an --anchor_weight above 0.")
         if not set(self.warm_up_steps) <= set(WARM_UP_STEPS):
             raise UserError(

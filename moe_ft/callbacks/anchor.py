@@ -16,7 +16,7 @@ from moe_ft.engine.runner import Runner
 from moe_ft.retention.job import MIN_PASS_TOKENS, Job
 from moe_ft.retention.schedule import Schedule
 from moe_ft.retention.teacher import Teacher
-from moe_ft.settings import RetentionSettings
+from moe_ft.settings import ANCHOR_WEIGHT
 
 _MOST_MORE_TOKENS = 4
 _TOKENS_PER_STEP = 256  # on replay that is given
@@ -61,14 +61,14 @@ class AnchorCallback(MoECallback):
     def __init__(
         self,
         replay: Teacher | Source | None = None,
-        weight: float = RetentionSettings.anchor_weight,
+        weight: float = ANCHOR_WEIGHT,
         tokens_per_step: float | None = None,
     ) -> None:
         self.replay, self.weight, self._asked_tokens = replay, weight, tokens_per_step
         self._first_weight = weight
 
     @classmethod
-    def for_job(cls, job: Job, teacher: Teacher, weight: float) -> "AnchorCallback":
+    def for_job(cls, job: Job, teacher: Teacher, weight: float) -> AnchorCallback:
         return cls(teacher, weight, max(job.anchor_tokens / job.steps, 1))
 
     def start(self) -> None:

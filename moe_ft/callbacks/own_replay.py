@@ -36,5 +36,6 @@ def own_replay(callback: MoECallback) -> tuple[Job, ReplayReadings]:
         teacher = base_runner(callback)
         grown = wrapped if wrapped and wrapped.overlay.config.warmed_up else None
         replay = gather_replay(model, job, job.replay_tokens)
-        _by_run[callback.optimizer] = job, read_replay(teacher, replay, lora_pairs(model), grown, new=job.some_examples)
+        readings = read_replay(teacher, replay, lora_pairs(model), grown, new=job.some_examples, encoder=job.encoder)
+        _by_run[callback.optimizer] = job, readings
     return _by_run[callback.optimizer]

@@ -11,7 +11,7 @@ from moe_ft.engine.runner import Runner
 from moe_ft.errors import UserError
 from moe_ft.example import Example
 from moe_ft.retention.lora_pairs import LoraPair, lora_pairs
-from moe_ft.retention.shield import UNSHIELDED_RATE, Damper, capture_lora_inputs
+from moe_ft.retention.shield import Damper, capture_lora_inputs
 
 AIMING_TOKENS = 1536
 _INPUT_RATE = 0.5  # A starts well aimed, and the optimiser's noise would blur it
@@ -37,15 +37,20 @@ class ShieldCallback(MoECallback):
         if dampers is None:
             job, readings = own_replay(self)
             dampers, sample = readings.dampers, job.sample(AIMING_TOKENS)
-        self.damped = [(pair.a, dampers[pair.name]) for pair in pairs if pair.name in dampers]
-        self.slowed = [pair.b for pair in pairs if pair.name not in dampers or _QUERY_OR_KEY.search(pair.name)]
+        shielded = {pair.name: pair for pair in pairs if pair.name in dampers}
+        learning = {name: pair for name, pair in shielded.items() if not _QUERY_OR_KEY.search(name)} or shielded
+        self.damped = [(pair.a, dampers[name]) for name, pair in learning.items()]
+        # Experts' down projections each have inputs of their own, so nothing would keep them off replay.
+        self.held = [tensor for pair in pairs if learning and pair.name not in learning for tensor in (pair.a, pair.b)]
         if not any(pair.b.any() for pair in pairs):  # then A can be redrawn without any effect
-            self._aim({pair.name: pair for pair in pairs if pair.name in dampers}, dampers, sample)
+            self._aim(learning, dampers, sample)
 
     def _aim(self, pairs: Mapping[str, LoraPair], dampers: Mapping[str, Damper], sample: Sequence[Example]) -> None:
         with capture_lora_inputs(list(pairs.values()), sample) as inputs:
             Runner.base_of(self.model).run(sample, "Aiming LoRA")
         for names, new in inputs.items():
+            if not len(new):  # the examples are all alike
+                continue
             readers = [pairs[name] for name in names]
             rows = torch.cat([pair.a.flatten(0, -2) for pair in readers]).float()
             aimed = dampers[names[0]].aimed(rows, new, max(pair.rank for pair in readers))
@@ -56,7 +61,8 @@ class ShieldCallback(MoECallback):
     @torch.no_grad()
     def on_pre_optimizer_step(self, *_: object, **__: object) -> None:
         self.before = [a.clone() for a, _ in self.damped]
-        self.slowed_before = [b.clone() for b in self.slowed]
+        for tensor in self.held:
+            tensor.grad = None
         for a, damper in self.damped:
             if a.grad is not None:
                 a.grad = damper(a.grad)
@@ -65,6 +71,4 @@ class ShieldCallback(MoECallback):
     def on_optimizer_step(self, *_: object, **__: object) -> None:
         for (a, damper), before in zip(self.damped, self.before, strict=True):
             a.copy_(before + _INPUT_RATE * damper(a - before))
-        for b, before in zip(self.slowed, self.slowed_before, strict=True):
-            b.lerp_(before, 1 - UNSHIELDED_RATE)
-        self.before = self.slowed_before = []
+        self.before = []

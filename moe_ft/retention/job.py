@@ -43,7 +43,7 @@ class Job:
         collator: Collator | None,
         args: TrainingArguments,
         steps: int,
-    ) -> "Job":
+    ) -> Job:
         """From what any trainer holds."""
         if tokenizer is None:
             raise UserError("Retention needs the tokenizer. Give it to the trainer as processing_class.")

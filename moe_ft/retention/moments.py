@@ -9,6 +9,7 @@ from moe_ft import ranks
 from moe_ft.engine.hardware import for_linear_algebra
 
 SKETCH_WIDTH = 1024  # twice the axes that are wanted of it
+_SPARE_AXES, _ITERATIONS = 16, 4
 
 
 @lru_cache(maxsize=4)
@@ -18,6 +19,17 @@ def _probes(width: int, device: torch.device) -> Tensor:
     return torch.linalg.qr(draws).Q.to(device)
 
 
+def main_axes(rows: Tensor, count: int) -> Tensor:
+    """(width, count): about the directions in which `rows` are largest. Those beyond their rank are zero."""
+    own = for_linear_algebra(rows)
+    axes = torch.randn(rows.shape[1], count + _SPARE_AXES, generator=torch.Generator().manual_seed(0)).to(own)
+    for _ in range(_ITERATIONS):
+        axes = torch.linalg.qr(own.T @ (own @ axes)).Q
+    codes = own @ axes
+    sizes, turns = torch.linalg.eigh(codes.T @ codes)
+    return (axes @ (turns * (sizes > 1e-6 * sizes[-1]))[:, -count:]).to(rows)
+
+
 class SecondMoments:
     """X^T X of all rows so far. For wide rows it is kept times fixed random probes, which is a Nyström sketch."""
 
@@ -25,7 +37,7 @@ class SecondMoments:
         self.sums, self.is_exact = sums, len(sums) <= SKETCH_WIDTH
 
     @classmethod
-    def empty(cls, width: int, device: torch.device) -> "SecondMoments":
+    def empty(cls, width: int, device: torch.device) -> SecondMoments:
         return cls(torch.zeros(width, min(width, SKETCH_WIDTH), device=device))
 
     def add(self, rows: Tensor) -> None:

@@ -40,7 +40,7 @@ def load_reading(
         with safe_open(path, "pt") as saved:
             notes, names = saved.metadata() or {}, saved.keys()
             tensors = {name: saved.get_tensor(name).clone() for name in names}
-    except (OSError, SafetensorError):
+    except OSError, SafetensorError:
         return None
     if notes.get("checksum") != _checksum(tensors, notes.get("sources", "")):
         return None

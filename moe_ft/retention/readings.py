@@ -9,6 +9,7 @@ from torch import Tensor
 
 from moe_ft import ranks
 from moe_ft.anatomy.layers import dtype_of
+from moe_ft.data.encoder import Encoder
 from moe_ft.engine.runner import Runner
 from moe_ft.errors import UserError
 from moe_ft.example import Example
@@ -17,8 +18,9 @@ from moe_ft.retention.lora_pairs import LoraPair
 from moe_ft.retention.reading_cache import load_reading, reading_path, save_reading
 from moe_ft.retention.sampling import kind_of
 from moe_ft.retention.shield import Damper, InputMoments
+from moe_ft.retention.starts import answer_starts
 from moe_ft.retention.teacher import Teacher
-from moe_ft.retention.token_weights import Rule, TokenWeights, importance_for
+from moe_ft.retention.token_weights import Rule, TokenWeights, at_answers, importance_for
 from moe_ft.routing.capture import RouterInputs, capture_router_inputs
 
 _HELD_OUT_SHARE = 0.08
@@ -42,13 +44,17 @@ def read_replay(
     has_budget: bool = False,
     new: Sequence[Example] = (),
     identity: str | None = None,
+    encoder: Encoder | None = None,
 ) -> ReplayReadings:
     """`grown` is the teacher's model, if its routers' inputs are wanted for plug-in experts. `new` is a sample of the
-    new data. Given the `identity` of the teacher's weights, its reading of its own samples is cached."""
+    new data. Given the `identity` of the teacher's weights, its reading of its own samples is cached. Given an
+    `encoder`, the shield also learns from `answer_starts`."""
     if len(replay) < 2:
         raise UserError("Fewer than two replay samples are left. Raise --replay_tokens, or pass --replay FILE or none.")
     held_out, (own, given, near) = _hold_out(replay, _FEWEST_FOR_A_BUDGET if has_budget else 1)
-    reader = _Reader(teacher, shielded, importance_for(new))
+    # Without ordinary requests in the replay, their answers are meant to change.
+    guards_answers = any(one.has_prompt for one in new) and any(kind_of(one) == "request" for one in own)
+    reader = _Reader(teacher, shielded, importance_for(new), encoder if shielded and guards_answers else None)
     router_inputs: dict[int, RouterInputs] = {}
     if grown:
         # Near replay holds the new data's own inputs, which new router rows must stay free to read.
@@ -60,10 +66,12 @@ def read_replay(
             else:
                 Runner(grown).run(broad, "Reading routers")
         given = [] if grown.reference.anchors_to_base else broad
+        reader.read_starts(own)
     elif identity and own and ranks.world_size() == 1:
         reader.read_first_or_recall(own, identity)
     else:
         given = own + given
+        reader.read_starts(own)
     reader.read(given + near, "Reading replay")
     judge = Teacher.record(teacher, held_out)
     anchor = Teacher(reader.examples, reader.states, judge.head)
@@ -88,8 +96,8 @@ def _hold_out(replay: Sequence[Example], fewest: int) -> tuple[list[Example], li
 class _Reader:
     """Adds up the teacher's states, and the moments of LoRA's inputs, over several sweeps."""
 
-    def __init__(self, teacher: Runner, shielded: Sequence[LoraPair], rule: Rule) -> None:
-        self.teacher, self.shielded, self.rule = teacher, shielded, rule
+    def __init__(self, teacher: Runner, shielded: Sequence[LoraPair], rule: Rule, encoder: Encoder | None) -> None:
+        self.teacher, self.shielded, self.rule, self.encoder = teacher, shielded, rule, encoder
         self.examples: list[Example] = []
         self.states: list[Tensor] = []
         self.inputs = InputMoments()
@@ -100,12 +108,20 @@ class _Reader:
                 self.states += Teacher.record(runner or self.teacher, examples, title).states
             self.examples += examples
 
+    def read_starts(self, examples: Sequence[Example]) -> None:
+        if self.encoder and (starts := answer_starts(examples, self.encoder)):
+            with self.inputs.adding(self.shielded, TokenWeights(starts, at_answers)):
+                self.teacher.run(starts, "Reading answers' starts")
+
     def read_first_or_recall(self, examples: Sequence[Example], identity: str) -> None:
         weights = [self.rule(example, 1).tolist() for example in examples]
         machine = dtype_of(self.teacher.model), self.teacher.device.type
-        path = reading_path(examples, identity, machine, [pair.name for pair in self.shielded], weights)
+        path = reading_path(
+            examples, identity, machine, [pair.name for pair in self.shielded], weights, bool(self.encoder)
+        )
         if saved := load_reading(path, examples, self.teacher.device):
             self.examples, (self.states, self.inputs) = list(examples), saved
         else:
             self.read(examples, "Reading replay")
+            self.read_starts(examples)
             save_reading(path, self.states, self.inputs)

@@ -9,20 +9,17 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from moe_ft.engine.hardware import for_linear_algebra
 from moe_ft.engine.state import running_batch
 from moe_ft.example import Example
 from moe_ft.retention.lora_pairs import LoraPair
-from moe_ft.retention.moments import SecondMoments
-from moe_ft.retention.token_weights import TokenWeights, uncommon
+from moe_ft.retention.moments import SecondMoments, main_axes
+from moe_ft.retention.token_weights import TokenWeights, aimed_at
 from moe_ft.routing.capture import CAPTURE_BYTES, Reservoir
 
 MAX_AXES = 512
-UNSHIELDED_RATE = 0.25  # experts' down projections each have inputs of their own, so they learn slowly instead
 _AIMED_AXES = 32
 
 
@@ -32,14 +29,14 @@ class Damper:
     variances: Tensor  # (axes,), rising
 
     @classmethod
-    def fit(cls, moments: SecondMoments) -> "Damper":
+    def fit(cls, moments: SecondMoments) -> Damper:
         variances, axes = (part.to(moments.sums.device) for part in moments.spectrum())
         keep = min(MAX_AXES, len(axes) // 2)
         return cls(axes[:, -keep:].contiguous(), variances[-keep:].clamp(min=1e-7 * float(variances[-1]) + 1e-20))
 
     def __call__(self, a: Tensor) -> Tensor:
-        """Scale each axis by about the inverse root of its variance, relative to the weakest one kept."""
-        gains = (2 * self.variances[0] / (self.variances + self.variances[0])).sqrt()
+        """Scale each axis by about the inverse of its variance, relative to the weakest one kept."""
+        gains = 2 * self.variances[0] / (self.variances + self.variances[0])
         removed = ((a.to(self.axes) @ self.axes) * (1 - gains)) @ self.axes.T
         return a - removed.to(a)
 
@@ -47,7 +44,7 @@ class Damper:
         """Random rows `a`, turned into the directions where `new` inputs are largest relative to replay."""
         new = new.to(a)
         even = self(F.normalize(new, dim=1))  # so that no single token decides a direction
-        axes = torch.linalg.eigh(for_linear_algebra(even.T @ even)).eigenvectors[:, -max(_AIMED_AXES, 2 * rank) :].to(a)
+        axes = main_axes(even, max(_AIMED_AXES, 2 * rank))
         directions, mix = self(axes.T), a @ axes
         codes = new @ directions.T
         sizes = ((mix @ (codes.T @ codes / len(new))) * mix).sum(-1, keepdim=True).sqrt()
@@ -106,10 +103,10 @@ class InputMoments:
 def capture_lora_inputs(
     pairs: Sequence[LoraPair], examples: Sequence[Example]
 ) -> Iterator[dict[tuple[str, ...], Tensor]]:
-    """A sample of the inputs, without common tokens, keyed by the names of the weights that read them."""
+    """A sample of the inputs where the loss acts, keyed by the names of the weights that read them."""
     capacity = CAPTURE_BYTES // (4 * max(sum(pair.a.shape[-1] for pair in pairs if pair.reader), 1))
     stores: dict[str, Reservoir] = {}
-    own, expected_tokens = TokenWeights(examples, uncommon), sum(map(len, examples))
+    own, expected_tokens = TokenWeights(examples, aimed_at), sum(int(aimed_at(one, 0).sum()) for one in examples)
 
     def see(name: str, rows: Tensor) -> None:
         batch = running_batch()

@@ -31,7 +31,7 @@ class Teacher:
     head: Head
 
     @classmethod
-    def record(cls, base: Runner, examples: Sequence[Example], title: str | None = None) -> "Teacher":
+    def record(cls, base: Runner, examples: Sequence[Example], title: str | None = None) -> Teacher:
         mine: dict[int, Tensor] = {}
         for batch, hidden, head in base.sweep(examples, title):  # noqa: B007 - every batch has the same head
             if batch.members:

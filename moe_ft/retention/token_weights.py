@@ -17,6 +17,7 @@ COMMON_WEIGHT, _COMMON_USES = 30.0, 4
 # A task's loss acts where answers begin, and those places look alike whatever was asked.
 OPENING_WEIGHT, ANSWER_WEIGHT = 30.0, 3.0
 LEAD_WEIGHT, _LEAD_TOKENS = 8.0, 4  # the template's tokens between a request and its answer
+_AIMED_STEP = 16
 
 Rule = Callable[[Example, int], np.ndarray]  # given the length of the example's common start, a weight for each token
 
@@ -38,8 +39,17 @@ def _importance(stresses_answers: bool, text_weight: float, example: Example, co
     return weights
 
 
-def uncommon(example: Example, common: int) -> np.ndarray:
-    return np.arange(len(example)) >= common
+def at_answers(example: Example, common: int) -> np.ndarray:
+    """For an answer's start alone, whose request has been counted elsewhere."""
+    weights = _importance(True, 0.0, example, 0)
+    weights[: max(example.last_answer.start - 1 - _LEAD_TOKENS, 0)] = weights[-1] = 0
+    return weights
+
+
+def aimed_at(example: Example, common: int) -> np.ndarray:
+    """The tokens that predict a label, and a few others in case those are too few to give LoRA its directions."""
+    places = np.arange(len(example))
+    return (places >= common) & (np.append(example.labelled[1:], False) | (places % _AIMED_STEP == 0))
 
 
 class TokenWeights:

@@ -32,7 +32,7 @@ from moe_ft.training.terminal import TerminalCallback
 LEARNING_RATES = {"lora": 1e-3, "plugin": 3e-4, "rows": 3e-4 * ROW_RATE, "selected": 1e-4, "copy": 1e-4}
 _WHOLE_MODEL_RATE = 2e-5
 # Damping slows LoRA, which a short run must make up for. In a longer run a higher rate only forgets more.
-_SHORT_RUN_STEPS, _MAX_SHORT_RUN_BOOST = 64, 2.5
+_SHORT_RUN_STEPS, _MAX_SHORT_RUN_BOOST = 128, 3.0
 
 
 class _Group(NamedTuple):

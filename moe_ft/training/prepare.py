@@ -29,7 +29,7 @@ from moe_ft.retention.job import Job
 from moe_ft.retention.lora_pairs import lora_pairs
 from moe_ft.retention.readings import ReplayReadings, read_replay
 from moe_ft.retention.replay import gather_replay
-from moe_ft.settings import RetentionSettings
+from moe_ft.settings import ANCHOR_WEIGHT, SHIELDED_ANCHOR_WEIGHT, RetentionSettings
 
 _EXAMPLES_SEARCHED = 2048
 _WARM_UP_WORK = 6  # passes over its sample, with the fitting
@@ -79,9 +79,10 @@ def prepare(model: nn.Module, job: Job, settings: RetentionSettings, start: Star
     if wrapped:
         return _prepare_overlay(wrapped, job, settings, start or Start())
     replay = _replay(model, job, settings, _given_sources(job, settings))
-    shielded = lora_pairs(model) if settings.shield else []
-    readings = read_replay(Runner(model), replay, shielded, new=job.some_examples) if settings.retains else None
-    return Plan(_callbacks(job, settings, readings), len(replay))
+    shielded, readings = lora_pairs(model) if settings.shield else [], None
+    if settings.retains:
+        readings = read_replay(Runner(model), replay, shielded, new=job.some_examples, encoder=job.encoder)
+    return Plan(_callbacks(model, job, settings, readings), len(replay))
 
 
 def warm_up_early(
@@ -135,7 +136,7 @@ def _prepare_overlay(model: OverlayModel, job: Job, settings: RetentionSettings,
     if has_preference_trainer and not start.checkpoint:  # it compares with the model that takes the first step
         reference.is_pending = True
         reference.take(only_warmed_up=reference.anchors_to_base)
-    return Plan(_callbacks(job, settings, readings), len(replay), figures)
+    return Plan(_callbacks(model, job, settings, readings), len(replay), figures)
 
 
 def _taught(job: Job) -> list[Example]:
@@ -176,7 +177,8 @@ def _read(
     teacher, shielded = Runner(model, model.reference.as_teacher), lora_pairs(model) if settings.shield else []
     grown = model if model.overlay.growth else None
     identity = identity_of(model) if model.reference.anchors_to_base else None
-    return read_replay(teacher, replay, shielded, grown, bool(settings.max_forgetting), job.some_examples, identity)
+    has_budget = bool(settings.max_forgetting)
+    return read_replay(teacher, replay, shielded, grown, has_budget, job.some_examples, identity, job.encoder)
 
 
 def _still_valid(early: _EarlyWarmUp | None, model: OverlayModel, settings: RetentionSettings) -> ReplayReadings | None:
@@ -211,10 +213,21 @@ def _are_equal(first: Sequence[Example], second: Sequence[Example]) -> bool:
     return [example.ids.tobytes() for example in first] == [example.ids.tobytes() for example in second]
 
 
-def _callbacks(job: Job, settings: RetentionSettings, readings: ReplayReadings | None) -> tuple[MoECallback, ...]:
+def _anchor_weight(model: nn.Module, settings: RetentionSettings, readings: ReplayReadings) -> float:
+    """Behind the shield little drifts, and a strong anchor's noise would only slow the learning."""
+    if settings.anchor_weight is not None:
+        return settings.anchor_weight
+    low_rank = {id(tensor) for pair in lora_pairs(model) for tensor in (pair.a, pair.b)}
+    is_all_low_rank = all(id(tensor) in low_rank for tensor in model.parameters() if tensor.requires_grad)
+    return SHIELDED_ANCHOR_WEIGHT if readings.dampers and is_all_low_rank else ANCHOR_WEIGHT
+
+
+def _callbacks(
+    model: nn.Module, job: Job, settings: RetentionSettings, readings: ReplayReadings | None
+) -> tuple[MoECallback, ...]:
     chosen: list[MoECallback] = [PreparedCallback()]
-    if readings and settings.anchor_weight:
-        anchor = AnchorCallback.for_job(job, readings.anchor, settings.anchor_weight)
+    if readings and (weight := _anchor_weight(model, settings, readings)):
+        anchor = AnchorCallback.for_job(job, readings.anchor, weight)
         chosen.append(anchor)
         if settings.max_forgetting:
             probe = job.probe(CHECKS)

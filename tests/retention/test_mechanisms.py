@@ -6,7 +6,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, set_seed
 
 from moe_ft import MoEAdapter, MoETrainer, MoETrainingArguments, load_model, measure_forgetting, protect
-from moe_ft.callbacks import ShieldCallback, SilenceCallback
+from moe_ft.callbacks import AnchorCallback, ShieldCallback, SilenceCallback
 from moe_ft.engine.runner import Runner
 from moe_ft.retention.lora_pairs import lora_pairs
 from moe_ft.training.prepare import Start
@@ -90,12 +90,34 @@ def test_each_part_of_the_shield(skilled, tmp_path, monkeypatch):
 
     shield = ShieldCallback()
     free, shielded = one_step([]), one_step([shield])
-    dampers = dict(zip([name for name in free if "down_proj" not in name], (d for _, d in shield.damped), strict=True))
+    learning = [name for name in free if not any(part in name for part in ("q_proj", "k_proj", "down_proj"))]
+    dampers = dict(zip(learning, (damper for _, damper in shield.damped), strict=True))
     for name, (a_step, b_step) in free.items():
-        is_slowed = any(part in name for part in ("q_proj", "k_proj", "down_proj"))
-        torch.testing.assert_close(shielded[name][1], b_step * (0.25 if is_slowed else 1), atol=1e-6, rtol=1e-3)
-        damped = 0.5 * dampers[name](dampers[name](a_step)) if name in dampers else a_step
-        torch.testing.assert_close(shielded[name][0], damped, atol=1e-6, rtol=1e-3)
+        wanted = (0.5 * dampers[name](dampers[name](a_step)), b_step) if name in dampers else (0 * a_step, 0 * b_step)
+        torch.testing.assert_close(shielded[name], wanted, atol=1e-6, rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    "targets", [{"target_modules": ["q_proj"]}, {"target_modules": [], "target_parameters": ["experts.down_proj"]}]
+)
+def test_the_shield_never_holds_all_that_could_learn(targets, skilled, tmp_path):
+    model = get_peft_model(AutoModelForCausalLM.from_pretrained(skilled), LoraConfig(task_type="CAUSAL_LM", **targets))
+    protect(make_trainer(model, tmp_path, [], "SFTTrainer", max_steps=2), replay_tokens=500).train()
+    assert all(pair.b.any() for pair in lora_pairs(model))
+
+
+@pytest.mark.parametrize(
+    "add, settings, weight",
+    [
+        (MoEAdapter.add_lora, {}, 1.5),
+        (MoEAdapter.add_lora, {"shield": False}, 4),
+        (MoEAdapter.add_lora, {"anchor_weight": 7}, 7),
+        (lambda adapter: adapter.add_lora().unfreeze_routers(), {}, 4),
+    ],
+)
+def test_the_anchor_is_lighter_where_the_shield_covers_all(add, settings, weight, skilled, tmp_path):
+    trainer = trainer_for(add(MoEAdapter(load_model(skilled))), tmp_path, replay_tokens=500, **settings)
+    assert [one.weight for one in trainer.prepare(Start()).callbacks if isinstance(one, AnchorCallback)] == [weight]
 
 
 def test_aiming_turns_a_towards_the_new_data(skilled, tmp_path):

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from moe_ft.data.conversation import Conversation
 from moe_ft.data.encoder import Encoder
 from moe_ft.data.inputs import own_inputs
 from moe_ft.engine.runner import Runner
@@ -14,8 +15,9 @@ from moe_ft.retention.replay import gather_replay
 from moe_ft.retention.sampling import KINDS, Sample, answer_to, broad_sample, samples_of, user
 from moe_ft.retention.schedule import Schedule
 from moe_ft.retention.shield import Damper
+from moe_ft.retention.starts import answer_starts
 from moe_ft.retention.teacher import Teacher
-from moe_ft.retention.token_weights import importance_for
+from moe_ft.retention.token_weights import aimed_at, at_answers, importance_for
 from moe_ft.retention.writer import Writer
 from tests.tiny import chat_rows, tiny_model, tiny_tokenizer
 
@@ -151,3 +153,25 @@ def test_the_shield_stresses_the_places_where_the_new_data_has_its_loss():
     assert for_chat(chat, 2).tolist() == [30, 30, 1, 1, 8, 8, 8, 8, 30, 16.5, 9.75, 1]
     assert for_text(chat, 1).tolist() == for_text(text, 1).tolist() == for_chat(text, 1).tolist() == [30, *[1] * 11]
     assert for_both(text, 1).tolist() == [30, *[3] * 11] and for_both(chat, 2).tolist() == for_chat(chat, 2).tolist()
+
+
+def test_cut_texts_and_requests_give_more_starts_of_answers(tokenizer):
+    encoder, text = Encoder(tokenizer), "abcdefghijklmno"
+    chat = encoder.load([{"messages": [{"role": "user", "content": text}, {"role": "assistant", "content": "p"}]}])[0]
+    plain = Example.of(encoder.tokens.encode(text))
+    wanted = [encoder.prompt_text(Conversation((user(text[:length]),))) for length in (6, 12)]
+    for example, kind, prompts in ((chat, "request", wanted), (plain, "text", wanted), (chat, "near", [])):
+        starts = answer_starts([Sample(example.ids, example.labelled, kind=kind)], encoder)
+        assert [encoder.tokens.decode(start.ids[~start.labelled]) for start in starts] == prompts
+    assert at_answers(Example.of(range(9), start=8), 1).tolist() == [0, 0, 0, 8, 8, 8, 8, 30, 0]
+
+
+def test_lora_is_aimed_where_labels_are_predicted():
+    assert aimed_at(Example.of(range(40), start=37), 2).nonzero()[0].tolist() == [16, 32, 36, 37, 38]
+
+
+@pytest.mark.parametrize("count", [3, 200])
+def test_main_axes_are_those_of_the_plain_factorisation(count):
+    rows = torch.randn(count, 96, generator=torch.Generator().manual_seed(1)) * 0.8 ** torch.arange(96)
+    axes, plain = moments.main_axes(rows, 8), torch.linalg.svd(rows, full_matrices=False).Vh[:8].T
+    torch.testing.assert_close(axes @ axes.T, plain @ plain.T, atol=1e-3, rtol=0)

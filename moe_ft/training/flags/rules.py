@@ -108,7 +108,7 @@ def _control_rules(args: MoETrainingArguments) -> list[Idle]:
     no_replay = args.replay == "none"
     return [
         Idle("replay_tokens", no_replay, "with --replay none"),
-        Idle("anchor_weight", no_replay and args.anchor_weight > 0, "with --replay none"),
+        Idle("anchor_weight", no_replay and bool(args.anchor_weight), "with --replay none"),
         Idle("balance_weight", args.balance == "none", "without --balance"),
         Idle("router_noise_until", not args.router_noise, "without --router_noise"),
         Idle(
