@@ -21,13 +21,14 @@ def _probes(width: int, device: torch.device) -> Tensor:
 
 def main_axes(rows: Tensor, count: int) -> Tensor:
     """(width, count): about the directions in which `rows` are largest. Those beyond their rank are zero."""
-    own = for_linear_algebra(rows)
+    own = for_linear_algebra(rows).double()
     axes = torch.randn(rows.shape[1], count + _SPARE_AXES, generator=torch.Generator().manual_seed(0)).to(own)
     for _ in range(_ITERATIONS):
         axes = torch.linalg.qr(own.T @ (own @ axes)).Q
     codes = own @ axes
     sizes, turns = torch.linalg.eigh(codes.T @ codes)
-    return (axes @ (turns * (sizes > 1e-6 * sizes[-1]))[:, -count:]).to(rows)
+    fading = sizes.clamp(min=0) / (sizes + 1e-4 * sizes[-1] + 1e-30)  # or rounding would decide the last axes
+    return (axes @ (turns * fading)[:, -count:]).to(rows)
 
 
 class SecondMoments:

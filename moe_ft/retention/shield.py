@@ -4,11 +4,14 @@ An update B A changes a layer's output by B A x. If A x is small on replay, that
 whatever B learns, and this costs no pass through the model during training.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
+from typing import NamedTuple
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -16,11 +19,18 @@ from moe_ft.engine.state import running_batch
 from moe_ft.example import Example
 from moe_ft.retention.lora_pairs import LoraPair
 from moe_ft.retention.moments import SecondMoments, main_axes
-from moe_ft.retention.token_weights import TokenWeights, aimed_at
+from moe_ft.retention.token_weights import TokenWeights, aimed_at, uncommon
 from moe_ft.routing.capture import CAPTURE_BYTES, Reservoir
 
 MAX_AXES = 512
 _AIMED_AXES = 32
+
+
+class NewInputs(NamedTuple):
+    """Of one map, on a sample of the new data without its common tokens."""
+
+    at_labels: Tensor
+    anywhere: Tensor
 
 
 @dataclass
@@ -40,15 +50,20 @@ class Damper:
         removed = ((a.to(self.axes) @ self.axes) * (1 - gains)) @ self.axes.T
         return a - removed.to(a)
 
-    def aimed(self, a: Tensor, new: Tensor, rank: int) -> Tensor:
+    def aimed(self, a: Tensor, new: NewInputs, rank: int) -> Tensor:
         """Random rows `a`, turned into the directions where `new` inputs are largest relative to replay."""
-        new = new.to(a)
-        even = self(F.normalize(new, dim=1))  # so that no single token decides a direction
+        even = self(F.normalize(new.at_labels.to(a), dim=1))  # so that no single token decides a direction
         axes = main_axes(even, max(_AIMED_AXES, 2 * rank))
         directions, mix = self(axes.T), a @ axes
-        codes = new @ directions.T
-        sizes = ((mix @ (codes.T @ codes / len(new))) * mix).sum(-1, keepdim=True).sqrt()
-        return mix @ directions * (new.square().mean().sqrt() / sizes.clamp(min=1e-20))
+
+        def gain_on(rows: Tensor) -> Tensor:
+            codes = rows @ directions.T
+            squares = ((mix @ (codes.T @ codes / len(rows))) * mix).sum(-1, keepdim=True)
+            return (squares / rows.square().mean()).sqrt()
+
+        # Directions that are faint at the labels must not be blown up for the other tokens.
+        gains = torch.maximum(gain_on(new.at_labels.to(a)), gain_on(new.anywhere.to(a)))
+        return mix @ directions / gains.clamp(min=1e-20)
 
 
 @contextmanager
@@ -102,20 +117,22 @@ class InputMoments:
 @contextmanager
 def capture_lora_inputs(
     pairs: Sequence[LoraPair], examples: Sequence[Example]
-) -> Iterator[dict[tuple[str, ...], Tensor]]:
-    """A sample of the inputs where the loss acts, keyed by the names of the weights that read them."""
-    capacity = CAPTURE_BYTES // (4 * max(sum(pair.a.shape[-1] for pair in pairs if pair.reader), 1))
-    stores: dict[str, Reservoir] = {}
-    own, expected_tokens = TokenWeights(examples, aimed_at), sum(int(aimed_at(one, 0).sum()) for one in examples)
+) -> Iterator[dict[tuple[str, ...], NewInputs]]:
+    """Keyed by the names of the weights that read them."""
+    rules, width = (aimed_at, uncommon), sum(pair.a.shape[-1] for pair in pairs if pair.reader)
+    capacity = CAPTURE_BYTES // (4 * len(rules) * max(width, 1))
+    weights = [TokenWeights(examples, rule) for rule in rules]
+    expected = [sum(int(rule(example, 0).sum()) for example in examples) for rule in rules]
+    stores = defaultdict[str, list[Reservoir]](lambda: [Reservoir(capacity, tokens) for tokens in expected])
 
     def see(name: str, rows: Tensor) -> None:
         batch = running_batch()
-        if len(rows) == len(batch.uses):
-            rows = rows.repeat_interleave(own.of(batch).long(), dim=0)
-        stores.setdefault(name, Reservoir(capacity, expected_tokens)).add(rows.float())
+        for store, own in zip(stores[name], weights, strict=True):
+            is_by_token = len(rows) == len(batch.uses)
+            store.add((rows.repeat_interleave(own.of(batch).long(), dim=0) if is_by_token else rows).float())
 
-    captured: dict[tuple[str, ...], Tensor] = {}
+    captured: dict[tuple[str, ...], NewInputs] = {}
     with _watch_inputs(pairs, see) as sources:
         yield captured
-    for source, store in stores.items():
-        captured[tuple(name for name in sources if sources[name] == source)] = store.pop()
+    for source, own in stores.items():
+        captured[tuple(name for name in sources if sources[name] == source)] = NewInputs(*map(Reservoir.pop, own))

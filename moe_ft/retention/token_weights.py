@@ -46,10 +46,14 @@ def at_answers(example: Example, common: int) -> np.ndarray:
     return weights
 
 
+def uncommon(example: Example, common: int) -> np.ndarray:
+    return np.arange(len(example)) >= common
+
+
 def aimed_at(example: Example, common: int) -> np.ndarray:
     """The tokens that predict a label, and a few others in case those are too few to give LoRA its directions."""
-    places = np.arange(len(example))
-    return (places >= common) & (np.append(example.labelled[1:], False) | (places % _AIMED_STEP == 0))
+    predicts, is_spare = np.append(example.labelled[1:], False), np.arange(len(example)) % _AIMED_STEP == 0
+    return uncommon(example, common) & (predicts | is_spare)
 
 
 class TokenWeights:

@@ -85,7 +85,8 @@ def test_products_split_between_threads_are_the_same(monkeypatch):
     assert_close(tile.product(rows, stack, backward=True), rows @ stack[0], atol=1e-4, rtol=1e-4)
 
 
-def test_only_the_pre_activation_is_kept_for_backward():
+def test_only_the_pre_activation_is_kept_for_backward(monkeypatch):
+    monkeypatch.setattr("moe_ft.engine.hardware.has_slow_blas", lambda _: False)  # which would pad the rows
     layer = find_layers(tiny_model().requires_grad_(False))[0]
     hidden, index, weights = routed("cpu")
     saved = []  # the frozen stacks, which have three axes, take no more memory for being saved

@@ -44,6 +44,7 @@ def hub(tmp_path, monkeypatch):
         for client in (hf_api(), huggingface_hub.hf_api.api):  # both are made once, and keep their endpoint
             monkeypatch.setattr(client, "endpoint", server.url)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)
+        monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", constants.DEFAULT_ETAG_TIMEOUT)
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
         monkeypatch.setenv("HF_TOKEN", TOKEN)
         threading.Thread(target=server.serve_forever, daemon=True).start()

@@ -174,4 +174,6 @@ def test_lora_is_aimed_where_labels_are_predicted():
 def test_main_axes_are_those_of_the_plain_factorisation(count):
     rows = torch.randn(count, 96, generator=torch.Generator().manual_seed(1)) * 0.8 ** torch.arange(96)
     axes, plain = moments.main_axes(rows, 8), torch.linalg.svd(rows, full_matrices=False).Vh[:8].T
+    assert axes.norm(dim=0).round(decimals=1).tolist() == [0] * (8 - count) + [1] * min(count, 8)
+    axes = torch.nn.functional.normalize(axes[:, -count:], dim=0)
     torch.testing.assert_close(axes @ axes.T, plain @ plain.T, atol=1e-3, rtol=0)

@@ -73,11 +73,11 @@ def test_the_damper_spares_quiet_directions():
     assert gains[0] < 0.2 and gains[1:].min() > 0.9
 
 
-def test_the_budget_is_kept(train, tmp_path):
+def test_the_budget_is_kept(train, skilled, tmp_path):
     flags = "--method lora --max_steps 24 --learning_rate 1e-2"
-    free = train(tmp_path / "free", flags, "--max_forgetting 100")["training"]["budget"]
+    free = train(tmp_path / "free", flags, "--max_forgetting 100", model=skilled)["training"]["budget"]
     limit = free["kl"] / 3
-    tight = train(tmp_path / "tight", flags, f"--max_forgetting {limit}")
+    tight = train(tmp_path / "tight", flags, f"--max_forgetting {limit}", model=skilled)
     assert tight["training"]["budget"]["met"] and tight["training"]["budget"]["kl"] <= limit
     # The anchor was steered, so even the last step forgot less.
     assert tight["history"][-2]["forgetting/held_out_replay"] < 0.75 * free["kl"]

@@ -135,7 +135,8 @@ def _product(
             own_code = tl.dot(x, factor.to(dtype), own_code)
     if RANK > 0:
         scaled = (own_code * scale).to(dtype)
-        tl.store(code + own * RANK + ranks[None, :], scaled, is_live & (ranks[None, :] < RANK) & (column_block == 0))
+        if column_block == 0:
+            tl.store(code + own * RANK + ranks[None, :], scaled, is_live & (ranks[None, :] < RANK))
         second_at = expert * second_strides[0] + columns * second_strides[1] + ranks[:, None] * second_strides[2]
         second_factor = tl.load(second + second_at, (columns < WIDTH) & (ranks[:, None] < RANK), other=0.0)
         total = tl.dot(scaled, second_factor.to(dtype), total)
