@@ -102,9 +102,11 @@ def has_fast_kernels(device: torch.device) -> bool:
 
 @cache
 def has_slow_blas(device: torch.device) -> bool:
-    """On AMD's CPUs, MKL's float32 products take two to three times as long as oneDNN's."""
+    """On AMD's CPUs with AVX-512, MKL's float32 products take two to three times as long as oneDNN's."""
+    features = torch.cpu.get_capabilities()
     has_both = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
-    return device.type == "cpu" and has_both and "AMD" in str(torch.cpu.get_capabilities().get("cpu_name"))
+    is_affected = "AMD" in str(features.get("cpu_name")) and bool(features.get("avx512_f"))
+    return device.type == "cpu" and has_both and is_affected
 
 
 def default_dtype(device: torch.device) -> torch.dtype:
