@@ -37,7 +37,7 @@ class Profile:
     usable_share: float  # of its memory; the operating system needs some of the host's
     runtime_bytes: float  # the interpreter and libraries, or the GPU's context and workspaces
     allocator_slack: float  # memory that is held, over memory in use
-    training_share: float  # of `product_rate`; measured on CPUs, and assumed for GPUs
+    training_share: float  # of `product_rate`; an assumption, for the plan's time
 
 
 HOST = Profile(
