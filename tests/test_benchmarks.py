@@ -13,7 +13,7 @@ from eval.studies.__main__ import STUDIES
 from eval.studies.__main__ import main as study
 from eval.studies.cost import early_logits
 from tests.conftest import QUICK
-from tests.tiny import chat_rows, write_rows
+from tests.tiny import chat_rows, save_tiny, tiny_model, write_rows
 
 
 def test_the_speed_benchmark_compares_like_with_like(tmp_path):
@@ -121,9 +121,14 @@ def test_the_documents_benchmark_follows_the_first_set_through_three(base, tmp_p
     assert "| generated | first set, after set 3 | 0/6 | 1/1 |" in capsys.readouterr().out
 
 
-def test_a_change_that_is_wanted_everywhere_is_counted_in_other_requests(base, capsys):
-    flags = f"--model {base} --rows 96 --runs LoRA --method full --learning_rate 1e-2 --max_steps"
-    for steps, least, most in ((1, 0, 0), (120, 90, 100)):
+def test_a_change_that_is_wanted_everywhere_is_counted_in_other_requests(tmp_path, capsys):
+    model = tiny_model()
+    for layer in model.model.layers:  # without attention, luck does not decide whether the greeting generalises
+        layer.self_attn.v_proj.weight.data.zero_()
+        layer.self_attn.o_proj.weight.data.zero_()
+    model.save_pretrained(save_tiny(tmp_path))
+    flags = f"--model {tmp_path} --rows 96 --runs LoRA --method full --learning_rate 1e-2 --max_steps"
+    for steps, least, most in ((1, 0, 0), (120, 100, 100)):
         everywhere.main(f"{flags} {steps}".split())
         shares = [int(share) for share in re.findall(r"(\d+)% \|", capsys.readouterr().out)]
         assert len(shares) == 4 and least <= min(shares) <= max(shares) <= most

@@ -49,7 +49,7 @@ class ShieldCallback(MoECallback):
         with capture_lora_inputs(list(pairs.values()), sample) as inputs:
             Runner.base_of(self.model).run(sample, "Aiming LoRA")
         for names, new in inputs.items():
-            if not len(new.at_labels):  # the examples are all alike
+            if not new.at_labels.any():  # the examples are all alike, or this reads a token without an embedding
                 continue
             readers = [pairs[name] for name in names]
             rows = torch.cat([pair.a.flatten(0, -2) for pair in readers]).float()

@@ -59,7 +59,7 @@ class Damper:
         def gain_on(rows: Tensor) -> Tensor:
             codes = rows @ directions.T
             squares = ((mix @ (codes.T @ codes / len(rows))) * mix).sum(-1, keepdim=True)
-            return (squares / rows.square().mean()).sqrt()
+            return (squares.clamp(min=0) / rows.square().mean()).sqrt()
 
         # Directions that are faint at the labels must not be blown up for the other tokens.
         gains = torch.maximum(gain_on(new.at_labels.to(a)), gain_on(new.anywhere.to(a)))

@@ -45,11 +45,14 @@ def test_the_anchor(add, skilled, tmp_path):
 
 
 def test_the_shield(skilled, tmp_path):
-    def run(shield):
+    def run(shield, seed):
         adapter = MoEAdapter(load_model(skilled, torch.float32)).add_lora()
-        return outcome(trainer_for(adapter, tmp_path, learning_rate=1e-2, anchor_weight=0, shield=shield, **REPLAY))
+        settings = {"learning_rate": 3e-3, "anchor_weight": 0, "shield": shield, "seed": seed}
+        return outcome(trainer_for(adapter, tmp_path, **settings, **REPLAY))
 
-    assert run(True) < 0.5 * run(False)
+    # In so small a model, rounding alone moves one run's figure by a quarter.
+    shielded, free = (sum(run(shield, seed) for seed in range(6)) for shield in (True, False))
+    assert shielded < 0.5 * free
 
 
 @pytest.mark.parametrize(
@@ -65,7 +68,7 @@ def test_both_work_on_a_peft_model(targets, skilled, tmp_path):
         model = get_peft_model(
             AutoModelForCausalLM.from_pretrained(skilled), LoraConfig(task_type="CAUSAL_LM", **targets)
         )
-        trainer = protect(make_trainer(model, tmp_path, [], "SFTTrainer", max_steps=20), **options)
+        trainer = protect(make_trainer(model, tmp_path, [], "SFTTrainer", max_steps=20, learning_rate=5e-3), **options)
         trainer.train()
         losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
         assert losses[-1] < 0.8 * losses[0]
