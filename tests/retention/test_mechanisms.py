@@ -64,11 +64,14 @@ def test_the_shield(skilled, tmp_path):
 )
 def test_both_work_on_a_peft_model(targets, skilled, tmp_path):
     def run(**options):
-        set_seed(0)
+        return sum(run_with(seed, **options) for seed in range(3))
+
+    def run_with(seed, **options):
+        set_seed(seed)
         model = get_peft_model(
             AutoModelForCausalLM.from_pretrained(skilled), LoraConfig(task_type="CAUSAL_LM", **targets)
         )
-        trainer = protect(make_trainer(model, tmp_path, [], "SFTTrainer", max_steps=20, learning_rate=5e-3), **options)
+        trainer = protect(make_trainer(model, tmp_path, [], "SFTTrainer", max_steps=20, seed=seed), **options)
         trainer.train()
         losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
         assert losses[-1] < 0.8 * losses[0]
