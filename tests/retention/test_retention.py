@@ -122,6 +122,9 @@ def test_a_run_builds_on_an_earlier_one(from_export, finished_run, train, tmp_pa
     assert json.loads((tmp_path / "second/config.json").read_text())["num_local_experts"] == 8 + 4 + 4
 
 
-@pytest.mark.parametrize("flags, rate", [("--max_steps 32", 2e-3), ("--max_steps 130", 1e-3), ("--replay none", 1e-3)])
+@pytest.mark.parametrize(
+    "flags, rate",
+    [("--max_steps 4", 3e-3), ("--max_steps 32", 2e-3), ("--max_steps 130", 1e-3), ("--replay none", 1e-3)],
+)
 def test_only_short_shielded_runs_raise_the_rate(flags, rate, train, tmp_path):
     assert train(tmp_path, "--method lora --report false", flags)["training"]["learning_rate"] == pytest.approx(rate)
