@@ -6,20 +6,19 @@ kept in `--output_dir` under its flags and the code that made it, so the benchma
 
 import argparse
 import gc
-import hashlib
 import tempfile
-from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import numpy as np
 import torch
-from filelock import FileLock
 from transformers import AutoModelForCausalLM
 
-from eval.common import GRANITE, code_digest, markdown
+from eval.common import GRANITE, markdown
 from eval.measures import ORIGINAL, Measures
+from eval.records import Records
 from moe_ft import load_model
 from moe_ft.cli.main import main as moe_ft
 from moe_ft.engine import hardware
@@ -84,21 +83,14 @@ DEFAULT_RUNS = [
     *(f"{HEADLINE}{WHOLE}:{run}" for run in ("moe_ft auto", "LoRA 0.0003", "LoRA 0.001 + own samples")),
 ]
 _MIXED_SHARE = 0.2
-_MEASURING_OPTIONS = ("model", "test_steps", "eval_tokens", "skill_requests", "problems", "answer_tokens")
 
 
 class Benchmark:
     def __init__(self, options: argparse.Namespace) -> None:
-        self.options, self.measures, self.code = options, Measures(options), code_digest()
-
-    def cached(self, name: str, settings: object, compute: Callable[[], Any]) -> Any:
-        key = repr((self.code, settings, [getattr(self.options, option) for option in _MEASURING_OPTIONS]))
-        path = self.options.output_dir / "cache" / f"{name} {hashlib.sha256(key.encode()).hexdigest()[:12]}.json"
-        with FileLock(path.with_suffix(".lock")):  # several processes can share the runs
-            if not path.exists():
-                write_json(path, compute())
-                gc.collect()
-        return read_json(path)
+        self.options, self.measures = options, Measures(options)
+        self.records = Records(options.output_dir / "records", options.any_code, not options.finished)
+        self.judging = options.model, options.test_steps, options.skill_requests
+        self.solving = options.model, options.problems, options.answer_tokens
 
     def _base(self) -> Runner:
         return Runner(load_model(self.options.model))
@@ -107,11 +99,21 @@ class Benchmark:
         name = task.removesuffix(WHOLE)
         return self.measures.on_task(runner, name, self.options.test_steps * TASKS[name])
 
-    def result(self, task: str, run: str, seed: int) -> dict[str, Any]:
-        settings = RUNS[run], self.options.steps, self.options.peer_engine
-        after = self.cached(f"{task} {run} {seed}", settings, lambda: self._measure(task, RUNS[run], seed))
-        before = self.cached(f"{task.removesuffix(WHOLE)} base", (), lambda: self._on_task(self._base(), task))
-        solved = self.cached("gsm8k base", (), lambda: self.measures.gsm8k(self._base()))
+    def _gsm8k(self, runner: Runner) -> dict[str, Any]:
+        return {"solved": self.measures.gsm8k(runner)}
+
+    def settings_of(self, run: str) -> tuple[object, ...]:
+        options = self.options
+        return RUNS[run]._replace(solves=True), options.steps, options.peer_engine, options.eval_tokens, self.judging
+
+    def result(self, task: str, run: str, seed: int) -> dict[str, Any] | None:
+        """Paired with the base's. None for a run that is not finished and may not be made."""
+        after, solved = self._tuned_records(task, run, seed)
+        base_name = f"{task.removesuffix(WHOLE)} base"
+        before = self.records.get(base_name, self.judging, lambda: self._on_task(self._base(), task))
+        if not (before and after):
+            return None
+        solved_before = solved and self.records.get("base gsm8k", self.solving, lambda: self._gsm8k(self._base()))
         by_loss = after["exact_match"] is None
         pairs = {name: list(zip(old, after["skills"][name], strict=True)) for name, old in before["skills"].items()}
         return after | {
@@ -119,16 +121,30 @@ class Benchmark:
             "gain_name": "fall in loss" if by_loss else "rise in exact match",
             "skills": {name: paired_score(own) for name, own in pairs.items()},
             "all_skills": paired_score([pair for own in pairs.values() for pair in own]),
-            "gsm8k": after["gsm8k"] and paired_score(list(zip(solved, after["gsm8k"], strict=True))),
+            "gsm8k": solved_before and paired_score(list(zip(solved_before["solved"], solved["solved"], strict=True))),
         }
 
-    def _measure(self, task: str, run: Run, seed: int) -> dict[str, Any]:
+    def _tuned_records(self, task: str, run: str, seed: int) -> tuple[dict[str, Any] | None, dict[str, Any] | None]:
+        """gsm8k has a record of its own, so that it can be added later, at the price of training again."""
+        name, settings = f"{task} {run} {seed}", self.settings_of(run)
         with tempfile.TemporaryDirectory(dir=self.options.output_dir) as folder:
-            training = self._train(task, run, seed, Path(folder))
-            gc.collect()
-            tuned = Runner(load_model(Path(folder, "export")))
-            figures = self._on_task(tuned, task) | self.measures.divergences(tuned)
-            return figures | {"gsm8k": self.measures.gsm8k(tuned) if run.solves else None, "training": training}
+
+            @cache
+            def trained() -> tuple[Runner, dict[str, Any]]:
+                training = self._train(task, RUNS[run], seed, Path(folder))
+                gc.collect()
+                return Runner(load_model(Path(folder, "export"))), training
+
+            def judge() -> dict[str, Any]:
+                tuned, training = trained()
+                return self._on_task(tuned, task) | self.measures.divergences(tuned) | {"training": training}
+
+            figures = self.records.get(name, settings, judge)
+            if not (RUNS[run].solves and self.options.problems):
+                return figures, None
+            return figures, self.records.get(
+                f"{name} gsm8k", (settings, self.solving), lambda: self._gsm8k(trained()[0])
+            )
 
     def _mixed_in(self, kind: str, tokens: int) -> list[Example]:
         if kind == "real":
@@ -191,13 +207,14 @@ def _row(result: dict[str, Any]) -> list[str]:
         _change(result["gsm8k"]) if result["gsm8k"] else "",
         f"{mean(list(result['kl'].values())):.4f}",
         f"{max(result['first_token_kl'].values()):.3f}",
+        f"{result['code']}, {result['dtype']}",
     ]
 
 
 def summarise(results: dict[tuple[str, str, int], dict[str, Any]], folder: Path) -> None:
     """The plot shows the mean over seeds."""
     header = ["Task", "Run", "Seed", "Gain", "Requests", "Skills down", "gsm8k", "Mean KL", "Worst first-token KL"]
-    table = markdown([header, *([*key, *_row(result)] for key, result in sorted(results.items()))])
+    table = markdown([[*header, "Code"], *([*key, *_row(result)] for key, result in sorted(results.items()))])
     panels: dict[str, Any] = {}
     for (task, run, _), result in results.items():
         if run not in _ABLATIONS and not run.startswith("warm-up"):
@@ -223,14 +240,16 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--eval_tokens", type=int, default=1500, help="Of each original domain.")
     parser.add_argument("--peer_engine", choices=("trl", "moe_ft"), default="moe_ft", help="Both train the same LoRA.")
     parser.add_argument("--skill_requests", type=int, default=12, help="Checkable requests for each skill.")
-    parser.add_argument("--problems", type=int, default=200, help="Of gsm8k.")
+    parser.add_argument("--problems", type=int, default=200, help="Of gsm8k; 0 leaves them for later.")
     parser.add_argument("--answer_tokens", type=int, default=320, help="For each of those.")
+    parser.add_argument("--any_code", action="store_true", help="Also take records that other code made.")
+    parser.add_argument("--finished", action="store_true", help="Run nothing, and summarise what has been run.")
     options = parser.parse_args(arguments)
     hardware.prepare_process()
     options.output_dir.mkdir(parents=True, exist_ok=True)
     benchmark, entries = Benchmark(options), [[*entry.split(":"), "0"][:3] for entry in options.runs]
     keys = [(task, run, int(seed)) for task, run, seed in entries]
-    summarise({key: benchmark.result(*key) for key in keys}, options.output_dir)
+    summarise({key: result for key in keys if (result := benchmark.result(*key))}, options.output_dir)
 
 
 if __name__ == "__main__":

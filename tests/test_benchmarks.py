@@ -43,14 +43,18 @@ def test_the_frontier_runs_and_goes_on_from_its_cache(base, tmp_path, monkeypatc
     monkeypatch.setattr(frontier, "MIN_REPLAY_TOKENS", 700)
     frontier.main(flags)
     table = (tmp_path / "frontier.md").read_text()
-    monkeypatch.delattr(frontier.Benchmark, "_measure")
+    monkeypatch.delattr(frontier.Benchmark, "_train")
     frontier.main(flags)
     assert len(table.splitlines()) == 4 and table == (tmp_path / "frontier.md").read_text()
     with pytest.raises(AttributeError):  # other flags are measured anew
         frontier.main([*flags, "--peer_engine=moe_ft"])
-    monkeypatch.setattr(frontier, "code_digest", lambda: "other code")
+    monkeypatch.setattr("eval.records.code_digest", lambda: "other code")
     with pytest.raises(AttributeError):
         frontier.main(flags)
+    for more, rows in (("--any_code", 2), ("--finished", 0), ("--any_code --finished --problems=5", 2)):
+        frontier.main([*flags, *more.split()])
+        lines = (tmp_path / "frontier.md").read_text().splitlines()
+        assert len(lines) == 2 + rows and (lines == table.splitlines()) == (more == "--any_code")
 
 
 def test_gsm8k_goes_by_the_last_number():
