@@ -91,7 +91,8 @@ def _phases(model: PreTrainedModel, plan: Plan, meter: Meter) -> Iterator[str]:
     for callback in (shield, monitor):
         callback.begin(adapter.model)
     yield "reading replay"
-    trained = [tensor for tensor in adapter.model.parameters() if tensor.requires_grad]
+    held = set(shield.held)
+    trained = [tensor for tensor in adapter.model.parameters() if tensor.requires_grad and tensor not in held]
     state = [torch.empty(t.numel() * optimizer_bytes(work.optimizer), dtype=torch.uint8, device=META) for t in trained]
     if work.checkpointing:
         adapter.model.activation_checkpointing_enable()

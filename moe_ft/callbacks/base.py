@@ -131,6 +131,7 @@ def _arrange(handler: compat.CallbackHandler) -> None:
     ours = [callback for callback in others if isinstance(callback, MoECallback)]
     if isinstance(handler.model, OverlayModel):
         handler.model.unmerge_adapter()  # merged, it would have no gradient
+        handler.model.hooks.idle_low_rank = frozenset()  # an earlier run may have ended in an exception
         compat.give_vllm_folded_weights()
         if not any(callback.retains for callback in ours):
             warnings.warn(_UNPROTECTED, stacklevel=2)

@@ -1,21 +1,21 @@
 """Trains LoRA in the input directions that ordinary text uses least."""
 
-import re
 from collections.abc import Mapping, Sequence
 
 import torch
 
+from moe_ft import compat, ranks
 from moe_ft.callbacks.base import MoECallback
 from moe_ft.callbacks.own_replay import own_replay
 from moe_ft.engine.runner import Runner
 from moe_ft.errors import UserError
 from moe_ft.example import Example
+from moe_ft.overlay.model import overlay_model_of
 from moe_ft.retention.lora_pairs import LoraPair, lora_pairs
-from moe_ft.retention.shield import Damper, capture_lora_inputs
+from moe_ft.retention.shield import Damper, capture_lora_inputs, held_still
 
 AIMING_TOKENS = 1536
 _INPUT_RATE = 0.5  # A starts well aimed, and the optimiser's noise would blur it
-_QUERY_OR_KEY = re.compile(r"\.[qk]_proj\.")  # a change in where attention looks disturbs much and teaches little
 
 
 class ShieldCallback(MoECallback):
@@ -37,13 +37,21 @@ class ShieldCallback(MoECallback):
         if dampers is None:
             job, readings = own_replay(self)
             dampers, sample = readings.dampers, job.sample(AIMING_TOKENS)
-        shielded = {pair.name: pair for pair in pairs if pair.name in dampers}
-        learning = {name: pair for name, pair in shielded.items() if not _QUERY_OR_KEY.search(name)} or shielded
+        held = {pair.name: pair for pair in held_still(pairs, [pair.name for pair in pairs if pair.name in dampers])}
+        learning = {pair.name: pair for pair in pairs if pair.name in dampers and pair.name not in held}
         self.damped = [(pair.a, dampers[name]) for name, pair in learning.items()]
-        # Experts' down projections each have inputs of their own, so nothing would keep them off replay.
-        self.held = [tensor for pair in pairs if learning and pair.name not in learning for tensor in (pair.a, pair.b)]
+        self._hold(held)
         if not any(pair.b.any() for pair in pairs):  # then A can be redrawn without any effect
             self._aim(learning, dampers, sample)
+
+    def _hold(self, pairs: Mapping[str, LoraPair]) -> None:
+        self.held = [tensor for pair in pairs.values() for tensor in (pair.a, pair.b)]
+        for tensor in self.held:  # so that their gradients have no part in the norm that is clipped
+            self.hooks.enter_context(tensor.register_hook(torch.zeros_like))
+        wrapped = overlay_model_of(self.model)
+        if wrapped and ranks.world_size() == 1:  # DDP waits for a gradient on every tensor
+            idle = frozenset(name for name, pair in pairs.items() if not pair.b.any())
+            self.hooks.enter_context(compat.temporarily(wrapped.hooks, idle_low_rank=idle))
 
     def _aim(self, pairs: Mapping[str, LoraPair], dampers: Mapping[str, Damper], sample: Sequence[Example]) -> None:
         with capture_lora_inputs(list(pairs.values()), sample) as inputs:

@@ -23,7 +23,7 @@ _TRIAL_TOKENS = (5, 150)  # as few as in decoding, and enough for several blocks
 
 
 class LowRank(NamedTuple):
-    factors: tuple[Tensor, ...]  # A and B of the up projection, then of the down projection
+    factors: tuple[Tensor, ...]  # A and B of the up projection, then of the down projection if it has any
     scale: float = 1.0
 
 
@@ -75,7 +75,9 @@ def run_experts(
     """
     up, down = (_outputs_first(stack, module) for stack in tensors[:2])
     up_bias, down_bias = cast(Sequence[Tensor], tensors[2:]) or (None, None)
-    (up_a, up_b, down_a, down_b), scale = low_rank or ((None,) * 4, 1.0)
+    factors, scale = low_rank or LowRank(())
+    up_a, up_b = factors[:2] or (None, None)
+    down_a, down_b = factors[2:] or (None, None)
     bank = Bank(
         Projection(up, up_bias, up_a, up_b, scale),
         Projection(down, down_bias, down_a, down_b, scale),

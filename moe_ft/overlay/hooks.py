@@ -44,6 +44,7 @@ class OverlayHooks:
     def __init__(self, overlay: Overlay) -> None:
         self.overlay, self.base = overlay, overlay.base
         self.mode: Mode = "on"
+        self.idle_low_rank: frozenset[str] = frozenset()  # weights whose update stays zero, and so is not computed
         self._handles: list[RemovableHandle] = []
         self._checkpoints: dict[nn.Module, Callable[..., object]] = {}
         use_fast_experts(self.base)
@@ -157,7 +158,7 @@ class OverlayHooks:
         return hidden, index, weights
 
     def _low_rank(self, name: str, _: object, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
-        if self.mode != "on":
+        if self.mode != "on" or name in self.idle_low_rank:
             return output
         config = self.overlay.config
         a, b = (self.overlay.tensor(piece, name) for piece in ("lora_a", "lora_b"))
@@ -168,9 +169,9 @@ class OverlayHooks:
         experts = config.lora_experts.get(layer.index)
         if self.mode != "on" or not experts:
             return None
-        factors = [
-            self.overlay.tensor(piece, name) for name in layer.expert_names[:2] for piece in ("lora_a", "lora_b")
-        ]
+        up, down = layer.expert_names[:2]
+        names = (up,) if down in self.idle_low_rank else (up, down)
+        factors = [self.overlay.tensor(piece, name) for name in names for piece in ("lora_a", "lora_b")]
         if len(experts) < layer.num_experts:
             ids = constant(factors[0].device, tuple(experts))
             factors = [for_all_experts(factor, ids, layer.num_experts) for factor in factors]

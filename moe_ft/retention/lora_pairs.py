@@ -24,10 +24,10 @@ class LoraPair:
 
 def lora_pairs(model: ModelLike) -> list[LoraPair]:
     wrapped = overlay_model_of(model)
-    return list(_of_overlay(wrapped.overlay) if wrapped else _of_peft(stock_model(model)))
+    return list(overlay_pairs(wrapped.overlay) if wrapped else _of_peft(stock_model(model)))
 
 
-def _of_overlay(overlay: Overlay) -> Iterator[LoraPair]:
+def overlay_pairs(overlay: Overlay) -> Iterator[LoraPair]:
     down_projections = {layer.expert_names[1] for layer in overlay.layers}
     for name, a in overlay.of_piece("lora_a").items():
         reader = None if name in down_projections else owner_of(overlay.base, name)[0]

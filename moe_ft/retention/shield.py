@@ -4,8 +4,9 @@ An update B A changes a layer's output by B A x. If A x is small on replay, that
 whatever B learns, and this costs no pass through the model during training.
 """
 
+import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -24,6 +25,13 @@ from moe_ft.routing.capture import CAPTURE_BYTES, Reservoir
 
 MAX_AXES = 512
 _AIMED_AXES = 32
+_QUERY_OR_KEY = re.compile(r"\.[qk]_proj\.")  # a change in where attention looks disturbs much and teaches little
+
+
+def held_still(pairs: Sequence[LoraPair], shielded: Collection[str]) -> list[LoraPair]:
+    """Those that do not learn behind the shield: queries and keys, and any that cannot be `shielded`."""
+    learning = [name for name in shielded if not _QUERY_OR_KEY.search(name)] or shielded
+    return [pair for pair in pairs if learning and pair.name not in learning]
 
 
 class NewInputs(NamedTuple):

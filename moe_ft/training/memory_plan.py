@@ -19,7 +19,6 @@ GB = 1e9
 _MIN_BUDGET = 256
 # Float32 tensors the size of a chunk of logits, at the worst moment.
 _LOGIT_COPIES = {"loss": 3.5, "anchor": 6, "report": 5}
-_SHIELD_COPIES = 0.65  # the share of LoRA that the shield copies in each step
 _PROMPT_TOKENS, _SAMPLE_TOKENS = 80, 256  # of replay
 _RECURRENT_AT_ONCE = 0.62  # without gradients, of what a recurrent layer would keep with them
 _SHORT_ROWS = 1.5  # a recurrent layer pads each row to whole chunks, and has a state for each
@@ -36,6 +35,8 @@ class Workload:
     checkpointing: bool = False
     optimizer: str = "adamw"
     retention: bool = False
+    shield: bool = False
+    skips_held: bool = True  # as one process does, with LoRA that the shield holds at zero
     shards: int = 1
     longest: int = 0  # tokens in one example
     overlay_shards: int = 1  # above 1 where whole layers train, and are sharded as the base is
@@ -51,13 +52,12 @@ class Footprint:
 
     def training(self) -> dict[str, float]:
         shapes, work = self.shapes, self.work
+        held = 4 * shapes.held * work.shield
         return {
             "weights": self._weights,
-            "overlay and gradients": 2 * self._overlay,
-            "optimiser": self._overlay / 4 * optimizer_bytes(work.optimizer),
-            "activations": max(
-                self._activations(), _SHIELD_COPIES * self._overlay * bool(shapes.axes * work.retention)
-            ),
+            "overlay and gradients": 2 * self._overlay - held * work.skips_held,
+            "optimiser": (self._overlay - held) / 4 * optimizer_bytes(work.optimizer),
+            "activations": max(self._activations(), 4 * shapes.damped * work.shield),  # copied around each update
             "retention": self._retention,
             "runtime": work.profile.runtime_bytes,
         }
@@ -220,6 +220,8 @@ class LoadedPlan:
             checkpointing=bool(args.activation_checkpointing) or (gathers and args.checkpointing_is_automatic),
             optimizer=args.optimizer_name,
             retention=args.retains,
+            shield=args.retains and args.shield,
+            skips_held=ranks.world_size() == 1 and not model.overlay.has_learned("lora_b"),
             shards=shards,
             overlay_shards=shards if gathers else 1,
             is_eager=state_of(model).keeps_stock_attention and attention == "eager",

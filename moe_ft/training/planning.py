@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from moe_ft import ranks
 from moe_ft.anatomy.classes import weightless_model
 from moe_ft.data.encoder import Limit
 from moe_ft.engine.hardware import default_dtype, profile_of
@@ -105,6 +106,8 @@ class Planner:
             checkpointing=bool(args.activation_checkpointing) or (gathers and args.checkpointing_is_automatic),
             optimizer=flags.get("optim", args.optimizer_name),
             retention=args.retains,
+            shield=args.retains and args.shield,
+            skips_held=max(shards, ranks.world_size()) == 1,
             shards=shards,
             overlay_shards=shards if gathers else 1,
             is_eager=settings.attn_implementation == "eager",

@@ -9,8 +9,9 @@ from transformers import PreTrainedConfig
 
 from moe_ft.anatomy.layers import MoELayer, decoder_layers, linear_roles, owner_of
 from moe_ft.overlay.tensors import Overlay
+from moe_ft.retention.lora_pairs import overlay_pairs
 from moe_ft.retention.moments import SKETCH_WIDTH
-from moe_ft.retention.shield import MAX_AXES
+from moe_ft.retention.shield import MAX_AXES, held_still
 
 _DELTA_CHUNK = 64  # tokens, in transformers' plain gated delta rule
 
@@ -32,6 +33,8 @@ class Shapes:
     experts: int
     active: int
     trainable: int
+    held: int  # of those, LoRA that the shield holds still
+    damped: int  # and the A matrices that it lets learn
     copied: int  # trainable outside the experts, which the forward pass casts
     hidden: int
     vocabulary: int
@@ -59,11 +62,15 @@ class Shapes:
         by_index, experts, widths = {layer.index: layer for layer in layers}, sum(stacks.values()), _shielded(overlay)
         kinds = getattr(config, "layer_types", None) or ["full_attention"] * len(is_trained)
         attention = [own for own, kind in zip(config.per_layer_config, kinds, strict=False) if "linear" not in kind]
+        pairs = list(overlay_pairs(overlay))
+        held = {pair.name: pair for pair in held_still(pairs, [pair.name for pair in pairs if pair.reader])}
         return cls(
             dense=sum(dense),
             experts=experts,
             active=sum(dense) + experts * layers[-1].top_k // layers[-1].num_experts,
             trainable=sum(tensor.numel() for _, _, tensor in overlay.items() if tensor.requires_grad),
+            held=sum(pair.a.numel() + pair.b.numel() for pair in held.values()),
+            damped=sum(pair.a.numel() for pair in pairs if pair.reader and pair.name not in held),
             copied=sum(tensor.numel() for piece, _, tensor in overlay.items() if piece == "copy"),
             hidden=config.hidden_size,
             vocabulary=len(base.get_output_embeddings().weight),

@@ -5,10 +5,11 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, set_seed
 
-from moe_ft import MoEAdapter, MoETrainer, MoETrainingArguments, load_model, measure_forgetting, protect
+from moe_ft import MoEAdapter, MoETrainer, MoETrainingArguments, load_examples, load_model, measure_forgetting, protect
 from moe_ft.callbacks import AnchorCallback, ShieldCallback, SilenceCallback
 from moe_ft.engine.runner import Runner
 from moe_ft.retention.lora_pairs import lora_pairs
+from moe_ft.retention.readings import read_replay
 from moe_ft.training.prepare import Start
 from tests.callbacks.trainers import make_trainer
 from tests.skilled import language_rows
@@ -101,6 +102,29 @@ def test_each_part_of_the_shield(skilled, tmp_path, monkeypatch):
     for name, (a_step, b_step) in free.items():
         wanted = (0.5 * dampers[name](dampers[name](a_step)), b_step) if name in dampers else (0 * a_step, 0 * b_step)
         torch.testing.assert_close(shielded[name], wanted, atol=1e-6, rtol=1e-3)
+
+
+def test_lora_that_is_held_at_zero_is_not_computed_which_changes_nothing(skilled, tmp_path):
+    class Computing(ShieldCallback):
+        def on_step_begin(self, *_, **__):
+            self.model.hooks.idle_low_rank = frozenset()
+
+    def run(kind):
+        adapter = MoEAdapter(load_model(skilled, torch.float32)).add_lora()
+        adapter.model.overlay.draw_low_rank(0)
+        dampers = read_replay(Runner.base_of(adapter), known, lora_pairs(adapter)).dampers
+        shield, reached = kind(dampers), set()
+        for pair in lora_pairs(adapter):
+            pair.b.register_hook(lambda _, name=pair.name: reached.add(name))
+        settings = {"optim": "sgd", "learning_rate": 1.0, "max_steps": 3, "max_grad_norm": 0.01}
+        make_trainer(adapter.model, tmp_path, [shield], **settings).train()
+        assert not adapter.model.hooks.idle_low_rank
+        return adapter.model.overlay.of_piece("lora_b"), reached
+
+    known = list(load_examples(KNOWN, tiny_tokenizer()))
+    (skipping, fewer), (computing, every) = run(ShieldCallback), run(Computing)
+    torch.testing.assert_close(skipping, computing, atol=1e-7, rtol=1e-3)
+    assert fewer == {name for name, b in computing.items() if b.any()} < every == set(computing)
 
 
 @pytest.mark.parametrize(

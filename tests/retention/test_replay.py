@@ -1,9 +1,12 @@
 """What the base writes for replay, and how often the anchor looks at each part of it."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
 
+from moe_ft import MoEAdapter
 from moe_ft.data.conversation import Conversation
 from moe_ft.data.encoder import Encoder
 from moe_ft.data.inputs import own_inputs
@@ -11,6 +14,8 @@ from moe_ft.engine.runner import Runner
 from moe_ft.example import Example, repeats_itself
 from moe_ft.retention import moments, writer
 from moe_ft.retention.job import Job
+from moe_ft.retention.lora_pairs import lora_pairs
+from moe_ft.retention.readings import read_replay
 from moe_ft.retention.replay import gather_replay
 from moe_ft.retention.sampling import KINDS, Sample, answer_to, broad_sample, samples_of, user
 from moe_ft.retention.schedule import Schedule
@@ -164,6 +169,19 @@ def test_cut_texts_and_requests_give_more_starts_of_answers(tokenizer):
         starts = answer_starts([Sample(example.ids, example.labelled, kind=kind)], encoder)
         assert [encoder.tokens.decode(start.ids[~start.labelled]) for start in starts] == prompts
     assert at_answers(Example.of(range(9), start=8), 1).tolist() == [0, 0, 0, 8, 8, 8, 8, 30, 0]
+
+
+@pytest.mark.parametrize(
+    "new_start, kind, is_read", [(5, "request", True), (1, "request", False), (5, "refusal", False)]
+)
+def test_starts_are_read_only_for_chat_data_that_leaves_other_answers_alone(new_start, kind, is_read, tokenizer):
+    encoder, adapter = Encoder(tokenizer), MoEAdapter(tiny_model()).add_lora()
+    replay = [Sample(row.ids, row.labelled, kind=kind) for row in encoder.load(chat_rows(8))]
+    reading = partial(
+        read_replay, Runner.base_of(adapter), replay, lora_pairs(adapter), new=[Example.of(range(9), new_start)]
+    )
+    name = lora_pairs(adapter)[0].name
+    assert torch.equal(reading(encoder=encoder).dampers[name].variances, reading().dampers[name].variances) != is_read
 
 
 def test_lora_is_aimed_where_labels_are_predicted():
