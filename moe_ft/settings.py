@@ -1,5 +1,6 @@
 """Every setting that moe_ft adds to transformers' own. No torch here, so that `--help` is quick."""
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any
@@ -190,6 +191,7 @@ class RetentionSettings:
     def check(self) -> None:
         require_positive(self, "replay_tokens", "max_forgetting", "warm_up_tokens", "token_budget")
         require_not_negative(self, "anchor_weight")
+        require_range(self, ("anchor_weight", "max_forgetting"), math.isfinite, "finite")
         if self.max_forgetting and not (self.retains and self.anchor_weight != 0):
             raise UserError("--max_forgetting steers the anchor, so it needs replay and an --anchor_weight above 0.")
         if not set(self.warm_up_steps) <= set(WARM_UP_STEPS):

@@ -65,7 +65,7 @@ class AnchorCallback(MoECallback):
         tokens_per_step: float | None = None,
     ) -> None:
         self.replay, self.weight, self._asked_tokens = replay, weight, tokens_per_step
-        self._first_weight = weight
+        self.first_weight = weight
 
     @classmethod
     def for_job(cls, job: Job, teacher: Teacher, weight: float) -> AnchorCallback:
@@ -104,7 +104,7 @@ class AnchorCallback(MoECallback):
         self._note_drift()
         rng = np.random.default_rng([args.seed, state.global_step])
         # A weight that a budget has raised only helps as far as the sample is large enough to point the right way.
-        more = np.clip((self.weight / self._first_weight) ** 0.5, 1, _MOST_MORE_TOKENS) if self._first_weight else 1
+        more = np.clip((self.weight / self.first_weight) ** 0.5, 1, _MOST_MORE_TOKENS) if self.first_weight else 1
         chosen = self.schedule.draw(self.drift, more * self.tokens_per_step * self.period, rng)
         self.unread = draw = Draw(self.teacher, chosen, self.weight * self.period, self.device)  # for skipped steps too
         if self.joins_training_pass:

@@ -1,6 +1,7 @@
 """Watches the loss on held-out rows, to end on the step where it was lowest."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import TypedDict
 
 from transformers import TrainerControl, TrainerState, TrainingArguments
@@ -21,12 +22,22 @@ class _Reading(TypedDict):
 
 
 class BestStepCallback(MoECallback):
-    """With `patience`, training stops after that many checks in a row without a new lowest loss."""
+    """With `patience`, training stops after that many checks in a row without a new lowest loss.
+
+    If `held_out` is only a sample, going back is confirmed on `all_held_out`.
+    """
 
     kept = ("best", "misses")
 
-    def __init__(self, held_out: Sequence[Example], patience: int | None = None, goes_back: bool = True) -> None:
+    def __init__(
+        self,
+        held_out: Sequence[Example],
+        patience: int | None = None,
+        goes_back: bool = True,
+        all_held_out: Sequence[Example] = (),
+    ) -> None:
         self.held_out, self.patience, self.goes_back = held_out, patience, goes_back
+        self.all_held_out = all_held_out or held_out
         self.ending_step: int | None = None
 
     def start(self) -> None:
@@ -40,7 +51,7 @@ class BestStepCallback(MoECallback):
         if state.global_step % period or state.global_step >= state.max_steps:
             return
         loss = self.runner.mean_loss(self.held_out)
-        self.latest = {"held_out_loss": loss}
+        self.latest, control.should_log = {"held_out_loss": loss}, True
         if self.best is None or loss < self.best["loss"]:
             self.best, self.misses = {"step": state.global_step, "loss": loss}, 0
             if self.goes_back:
@@ -60,8 +71,10 @@ class BestStepCallback(MoECallback):
         self.ending_step = state.global_step
         if not (self.best and self.snapshots.has(self.best["step"])):
             return
-        last, best = self.runner.mean_loss(self.held_out), self.best
-        if last > _CLEARLY_HIGHER * best["loss"]:
-            self.snapshots.load(best["step"])
-            self.ending_step = best["step"]
-            say(f"Going back to step {best['step']}, whose held-out loss is {best['loss']:.3g} against {last:.3g}.")
+        if self.runner.mean_loss(self.held_out) <= _CLEARLY_HIGHER * self.best["loss"]:
+            return
+        step, whole_loss = self.best["step"], partial(self.runner.mean_loss, self.all_held_out)
+        last = whole_loss()
+        if (best := self.snapshots.go_back(step, whole_loss, last / _CLEARLY_HIGHER)) is not None:
+            self.ending_step = step
+            say(f"Going back to step {step}, whose held-out loss is {best:.3g} against {last:.3g}.")

@@ -1,6 +1,7 @@
-"""Trains as far as a limit on forgetting allows."""
+"""Holds a run within a limit on forgetting."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from transformers import TrainerControl, TrainerState, TrainingArguments
 
@@ -17,22 +18,30 @@ from moe_ft.retention.teacher import Teacher
 _CHECKS = 12
 _AIM = 0.7  # of the budget, so that most checks land inside it
 _MAX_CHANGE = 3.0
-_WEIGHT_RANGE = (0.05, 100.0)
+_MOST_WEIGHT = 100.0
 _BISECTIONS = 8
 _LEARNED = 0.99  # of the loss at the start
 
 
 class ForgettingBudgetCallback(MoECallback):
-    """Steers the anchor's weight by the KL on held-out replay, and ends on the best overlay within `max_kl`.
+    """Raises the anchor's weight by the KL on held-out replay, and ends on the best overlay within `max_kl`.
 
     That is a step that was within it, or the last step with its update scaled back. Best means the lowest loss on
-    `probe`, a fixed sample of the new data.
+    `probe`, a fixed sample of the new data. The final choice goes by `final_probe`, if there is a larger one.
     """
 
     kept = ("best",)
 
-    def __init__(self, max_kl: float, anchor: AnchorCallback, held_out: Teacher, probe: Sequence[Example]) -> None:
+    def __init__(
+        self,
+        max_kl: float,
+        anchor: AnchorCallback,
+        held_out: Teacher,
+        probe: Sequence[Example],
+        final_probe: Sequence[Example] = (),
+    ) -> None:
         self.max_kl, self.anchor, self.held_out, self.probe = max_kl, anchor, held_out, probe
+        self.final_probe = final_probe or probe
         self.outcome: Budget | None = None
 
     def start(self) -> None:
@@ -46,7 +55,7 @@ class ForgettingBudgetCallback(MoECallback):
         kl = self.held_out.mean_divergence(self.student)
         # KL falls more slowly than the weight rises, so the weight answers to the square of the miss.
         change = min(max((kl / (_AIM * self.max_kl)) ** 2, 1 / _MAX_CHANGE**0.5), _MAX_CHANGE)
-        self.anchor.weight = min(max(self.anchor.weight * change, _WEIGHT_RANGE[0]), _WEIGHT_RANGE[1])
+        self.anchor.weight = max(min(self.anchor.weight * change, _MOST_WEIGHT), self.anchor.first_weight)
         self.latest, control.should_log = {"forgetting/held_out_replay": kl}, True
         if kl <= self.max_kl:
             loss = self.student.mean_loss(self.probe)
@@ -60,12 +69,14 @@ class ForgettingBudgetCallback(MoECallback):
 
     def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         super().on_train_end(args, state, control)
-        unscaled_loss, chosen = self.student.mean_loss(self.probe), self._scale_back()
-        if self.best and self.best["loss"] < chosen["loss"] and self.snapshots.has(self.best["step"]):
-            chosen = self.best
-            self.snapshots.load(chosen["step"])
-        first_loss = Runner(self.model, self.snapshots.model.reference.as_teacher).mean_loss(self.probe)
-        met = chosen["kl"] <= self.max_kl and chosen["loss"] < _LEARNED * first_loss
+        loss = partial(self.student.mean_loss, self.final_probe)
+        unscaled_loss, chosen, best = loss(), self._scale_back(), self.best
+        has_bound = chosen["scale"] < 1
+        if best and best["step"] < state.global_step and self.snapshots.has(best["step"]):
+            best_loss = self.snapshots.go_back(best["step"], loss, chosen["loss"])
+            chosen = chosen if best_loss is None else {**best, "loss": best_loss}
+        first_loss = Runner(self.model, self.snapshots.model.reference.as_teacher).mean_loss(self.final_probe)
+        met = chosen["kl"] <= self.max_kl and (chosen["loss"] < _LEARNED * first_loss or not has_bound)
         self.outcome = {**chosen, "max_kl": self.max_kl, "met": met, "unscaled_loss": unscaled_loss}
         scaled = f" at {chosen['scale']:.0%} of its update" if chosen.get("scale", 1) < 1 else ""
         say(
@@ -90,4 +101,5 @@ class ForgettingBudgetCallback(MoECallback):
                 middle = (scale + too_much) / 2
                 scale, too_much = (middle, too_much) if divergence_at(middle) <= self.max_kl else (scale, middle)
             kl = divergence_at(scale)
-        return {"step": self.state.global_step, "kl": kl, "loss": self.student.mean_loss(self.probe), "scale": scale}
+        loss = self.student.mean_loss(self.final_probe)
+        return {"step": self.state.global_step, "kl": kl, "loss": loss, "scale": scale}

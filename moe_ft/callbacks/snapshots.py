@@ -1,5 +1,6 @@
 """Overlays of earlier steps, which a callback may go back to when training ends."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 from moe_ft import compat, ranks
@@ -36,9 +37,16 @@ class Snapshots:
         """A run that resumes another's checkpoint has none from before it."""
         return (self.folder / str(step) / CONFIG_FILE).exists()
 
-    def load(self, step: int) -> None:
+    def go_back(self, step: int, loss: Callable[[], float], below: float) -> float | None:
+        """To the overlay of `step`, if its `loss` is low enough. Returns that loss, or None if nothing changed."""
+        current = [(tensor, ranks.whole(tensor.detach()).cpu().clone()) for tensor in self.model.overlay.parameters()]
         ranks.barrier()
         self.model.load_adapter(self.folder / str(step))
+        if (found := loss()) < below:
+            return found
+        for tensor, value in current:
+            ranks.assign(tensor, value)
+        return None
 
     @on_first_rank
     def _claim(self, step: int) -> None:

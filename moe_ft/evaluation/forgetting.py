@@ -1,6 +1,7 @@
 """The figures of a report, with bootstrap intervals."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -39,9 +40,16 @@ def estimate(totals: np.ndarray, weights: np.ndarray | None = None) -> Estimate:
     return Estimate(float(totals.sum() / weights.sum()), np.quantile(resampled, [0.025, 0.975]).tolist())
 
 
+def _groups(comparison: Comparison) -> np.ndarray:
+    """A number for each example, which its duplicates share. They are no further evidence."""
+    numbers: dict[bytes, int] = {}
+    return np.array([numbers.setdefault(example.ids.tobytes(), len(numbers)) for example in comparison.examples])
+
+
 def _losses(comparison: Comparison) -> Losses:
-    counts = comparison.counts
-    old, new = comparison.per_example("nll_before"), comparison.per_example("nll_after")
+    by_group = partial(np.bincount, _groups(comparison))
+    counts = by_group(comparison.counts)
+    old, new = by_group(comparison.per_example("nll_before")), by_group(comparison.per_example("nll_after"))
     before, after, change = estimate(old, counts), estimate(new, counts), estimate(new - old, counts)
     return {
         "nll_before": before.value,
@@ -51,7 +59,8 @@ def _losses(comparison: Comparison) -> Losses:
         "nll_change": change.value,
         "nll_change_interval": change.interval,
         "tokens": int(counts.sum()),
-        "examples": len(counts),
+        "examples": len(comparison.examples),
+        "distinct_examples": len(counts),
     }
 
 
@@ -63,7 +72,8 @@ def learning_figures(comparison: Comparison) -> Learning:
 
     def exact_match(figure: str) -> Estimate:
         is_exact = comparison.per_example(figure) == comparison.counts
-        return estimate(is_exact[has_answer].astype(float))
+        groups = np.unique(_groups(comparison)[has_answer], return_inverse=True)[1]
+        return estimate(np.bincount(groups, is_exact[has_answer]), np.bincount(groups))
 
     before, after = exact_match("right_before"), exact_match("right_after")
     return {

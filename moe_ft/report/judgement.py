@@ -36,7 +36,7 @@ def _chance_of(at_least: int, tosses: int) -> float:
 
 
 def _learned(new: Learning) -> bool | None:
-    if new["examples"] < ENOUGH_ROWS:
+    if new.get("distinct_examples", new["examples"]) < ENOUGH_ROWS:
         return None
     before, after = new.get("exact_match_before_interval"), new.get("exact_match_after_interval")
     if before and after and after[0] > before[1]:
@@ -92,4 +92,10 @@ def kept_skills(skills: Iterable[Skill]) -> bool | None:
     one_collapsed = min(chances, default=1) < _CHANCE / max(len(skills), 1)
     if one_collapsed or (net_share > _TOLERATED_LOSS and _chance_of(lost, lost + gained) < _CHANCE):
         return False
-    return True if net_share <= _TOLERATED_LOSS and min(chances, default=1) > 2 * _CHANCE else None
+    is_in_doubt = min(chances, default=1) <= 2 * _CHANCE or any(map(_has_halved, skills))
+    return True if net_share <= _TOLERATED_LOSS and not is_in_doubt else None
+
+
+def _has_halved(skill: Skill) -> bool:
+    """Too few requests can never pass a sign test, however many are lost."""
+    return skill["lost"] - skill["gained"] > 1 and skill["after"] <= skill["before"] / 2

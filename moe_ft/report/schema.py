@@ -20,6 +20,7 @@ class Losses(TypedDict):
     nll_change_interval: Interval
     tokens: int
     examples: int
+    distinct_examples: NotRequired[int]
 
 
 class Learning(Losses):
@@ -230,7 +231,7 @@ class Candidate(TypedDict):
 
 
 class Budget(Candidate):
-    """The outcome of --max_forgetting. It is `met` if the overlay is within it, and has learned something."""
+    """The outcome of --max_forgetting. It is `met` unless holding it left nothing learned."""
 
     max_kl: float
     met: bool

@@ -100,15 +100,16 @@ def _on_keeping(report: Report, judged: Verdict) -> str:
 
 def _on_training(report: Report) -> str:
     training, sentences = report.get("training", {}), []
-    if _went_back(training):
-        sentences.append(f"Held-out loss was lowest at step {training['best_step']}, so the run went back to it.")
     budget = training.get("budget")
+    if _went_back(training):
+        lowest = "Within the budget, the loss was lowest" if budget else "Held-out loss was lowest"
+        sentences.append(f"{lowest} at step {training['best_step']}, so the run went back to it.")
     if budget and not budget["met"]:
         sentences.append(f"Nothing that it learned fits within the budget of {budget['max_kl']}.")
     elif budget and budget.get("scale", 1) < 1:
         sentences.append(
             f"To hold the budget of {budget['max_kl']}, the update was scaled to {budget['scale']:.0%}, which "
-            f"raised the new data's loss from {budget['unscaled_loss']:.3g} to {budget['loss']:.3g}."
+            f"took the new data's loss from {budget['unscaled_loss']:.3g} to {budget['loss']:.3g}."
         )
     return " ".join(sentences)
 
@@ -120,7 +121,9 @@ def _went_back(training: Training) -> bool:
 def _is_overfitted(report: Report) -> bool:
     training, new = report.get("training", {}), report.get("new")
     trained_loss = training.get("final_loss") if training.get("objective", "sft") == "sft" else None
-    return _went_back(training) or bool(new and trained_loss is not None and trained_loss < 0.5 * new["nll_after"])
+    budget = training.get("budget")
+    got_worse = budget["unscaled_loss"] > budget["loss"] if budget else _went_back(training)
+    return got_worse or bool(new and trained_loss is not None and trained_loss < 0.5 * new["nll_after"])
 
 
 def _advice(report: Report, judged: Verdict) -> str:
@@ -129,7 +132,7 @@ def _advice(report: Report, judged: Verdict) -> str:
     if budget and not budget["met"]:
         return "Next, raise --max_forgetting."
     if judged["kept"] is False:
-        if not training.get("replay_samples"):
+        if training and not training.get("replay_samples"):
             return "Next, try training with --replay self, which holds the model to what it knew."
         return "To forget less, add what got worse with --replay FILE, raise --anchor_weight, or set --max_forgetting."
     if not judged["learned"] and report.get("study"):
@@ -146,9 +149,11 @@ def _advice(report: Report, judged: Verdict) -> str:
         return "Read the answers that got worse. `moe-ft eval` with more --skill_requests and --eval_tokens tells more."
     if new and new.get("exact_match_after") == 1:
         return "It is ready to export."
-    return (
-        f"It is ready to export. To learn more, try more {'data' if _is_overfitted(report) else '--num_train_epochs'}."
-    )
+    if _is_overfitted(report):
+        return "It is ready to export. To learn more, try more data."
+    is_held_back = budget and (budget.get("scale", 1) < 1 or _went_back(training))
+    more = "a higher --max_forgetting" if is_held_back else "more --num_train_epochs"
+    return f"It is ready to export. To learn more, try {more}."
 
 
 def _routing_verdict(inspection: Inspection) -> list[str]:

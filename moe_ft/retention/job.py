@@ -80,5 +80,10 @@ class Job:
         affordable = take_tokens(pool, min(int(_PROBE_SHARE * self.tokens / passes), _MOST_PROBE_TOKENS))
         return affordable if len(affordable) >= _FEWEST_PROBE_EXAMPLES else list(pool[:_FEWEST_PROBE_EXAMPLES])
 
+    @property
+    def final_probe(self) -> list[Example]:
+        """For choices that are made once: all held-out rows, within reason."""
+        return take_tokens(self.held_out.shuffled(), _MOST_PROBE_TOKENS) if self.held_out else []
+
     def sample(self, tokens: int) -> list[Example]:
         return take_tokens(self.examples.shuffled(), tokens)

@@ -230,8 +230,8 @@ def _callbacks(
         anchor = AnchorCallback.for_job(job, readings.anchor, weight)
         chosen.append(anchor)
         if settings.max_forgetting:
-            probe = job.probe(CHECKS)
-            chosen.append(ForgettingBudgetCallback(settings.max_forgetting, anchor, readings.held_out, probe))
+            probes = job.probe(CHECKS), job.final_probe
+            chosen.append(ForgettingBudgetCallback(settings.max_forgetting, anchor, readings.held_out, *probes))
     if readings and readings.router_inputs:
         chosen.append(SilenceCallback(readings.router_inputs))
     if readings and readings.dampers:

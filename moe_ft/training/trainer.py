@@ -45,8 +45,9 @@ def _watchers(job: Job, args: MoETrainingArguments) -> list[BestStepCallback]:
         if args.early_stopping_patience:
             raise UserError("early_stopping_patience needs held-out rows. Give evaluation data.")
         return []
-    watches = goes_back or args.early_stopping_patience
-    return [BestStepCallback(job.probe(CHECKS), args.early_stopping_patience, goes_back)] if watches else []
+    patience = args.early_stopping_patience
+    watched = job.final_probe if patience else job.probe(CHECKS)  # a stop cannot be taken back
+    return [BestStepCallback(watched, patience, goes_back, job.final_probe)] if goes_back or patience else []
 
 
 class MoETrainer(OverlayTrainer):

@@ -25,6 +25,8 @@ def report(new=(), domain=(), **more):
     [
         (report(skills=skills(1, 0, 0, 0)), (True, True, True)),
         (report(new={"examples": 2}), (None, True, None)),
+        (report(new={"distinct_examples": 2}), (None, True, None)),
+        (report(skills=skills(0, gained=3) | {"few": paired_score([(True, False)] * 3)}), (True, None, None)),
         (report(new=FLAT), (False, True, False)),
         (report(new={"nll_change_interval": [-1.0, 0.1]}), (None, True, None)),
         (report() | {"new": None}, (None, True, None)),
@@ -52,3 +54,14 @@ def test_each_answer_needs_an_effect_and_enough_evidence(given, expected):
 def test_an_overfitted_run_is_not_told_to_train_more(new, training):
     assert "num_train_epochs" in verdict(report(new, training={"final_loss": 6}))[-1]
     assert "more data" in verdict(report(new, training=training))[-1]
+
+
+@pytest.mark.parametrize("unscaled_loss, advice", [(0.9, "higher --max_forgetting"), (1.4, "more data")])
+def test_a_run_that_a_budget_took_back_says_so_and_is_not_told_to_train_more(unscaled_loss, advice):
+    budget = {"met": True, "max_kl": 0.1, "loss": 1.0, "unscaled_loss": unscaled_loss}
+    *_, training, last = verdict(report(training={"best_step": 8, "budget": budget}))
+    assert "step 8" in training and advice in last
+
+
+def test_a_checkpoint_is_not_taken_to_have_trained_without_replay():
+    assert "--replay self" not in verdict(report(domain={"kl": 1}) | {"training": {}})[-1]

@@ -96,6 +96,12 @@ def test_an_update_is_scaled_back_where_steering_is_not_enough(method, train, sk
     assert tight["new"]["nll_after"] == pytest.approx(budget["loss"]) != budget["unscaled_loss"]  # it was saved so
 
 
+def test_a_budget_that_never_binds_is_not_blamed_and_does_not_weaken_the_anchor(train, tmp_path):
+    report = train(tmp_path, "--method lora --max_forgetting 1000 --learning_rate 1e-7 --anchor_weight 2")
+    assert report["training"]["budget"]["met"] and report["verdict"]["ready"] is not True
+    assert {entry["anchor/weight"] for entry in report["history"] if "anchor/weight" in entry} == {2}
+
+
 def test_an_impossible_budget_holds_and_is_said(train, tmp_path, capsys):
     report = train(tmp_path, "--method lora --max_forgetting 1e-12")
     assert not report["training"]["budget"]["met"] and report["verdict"]["ready"] is False and forgetting(report) < 1e-6
