@@ -1,10 +1,13 @@
 """moe-ft chat"""
 
+import re
 import sys
 
 from moe_ft.cli.parsing import SWITCH, Parser
 from moe_ft.errors import UserError
 from moe_ft.settings import ATTENTIONS, LoadSettings, require_not_negative, require_positive
+
+_NOT_TEXT = "This message is not UTF-8 text."
 
 
 def main(argv: list[str]) -> None:
@@ -35,15 +38,17 @@ def main(argv: list[str]) -> None:
     load = LoadSettings(**{name: getattr(parsed, name) for name in names})
     chat = Chat(load, parsed.base, parsed.compare, parsed.system, parsed.max_new_tokens, parsed.seed)
     if parsed.prompt:
-        chat.answer(parsed.prompt)
+        chat.answer(_as_text(parsed.prompt))
         return
     while (line := _read_line()) != "/exit":
         if line == "/clear":
             chat.clear()
         elif line:
             try:
-                chat.answer(line)
+                chat.answer(_as_text(line))
             except UserError as error:
+                if not sys.stdin.isatty():  # nobody is there to try again
+                    raise
                 print(error, file=sys.stderr)
 
 
@@ -52,3 +57,12 @@ def _read_line() -> str:
         return input("> " if sys.stdin.isatty() else "").strip()
     except EOFError:
         return "/exit"
+    except UnicodeDecodeError as error:
+        raise UserError(_NOT_TEXT) from error
+
+
+def _as_text(message: str) -> str:
+    """Python hands over bytes that it cannot decode as lone surrogates."""
+    if re.search("[\ud800-\udfff]", message):
+        raise UserError(_NOT_TEXT)
+    return message

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from moe_ft.data.arrow import read_parquet
 from moe_ft.data.conversation import Json, Notes
-from moe_ft.data.documents.convert import CONVERTED_TYPES, converted_text
+from moe_ft.data.documents.convert import CONVERTED_TYPES, converted_text, pages_without_text
 from moe_ft.data.layouts import is_meaningful
 from moe_ft.data.layouts.fields import canonical, is_metadata
 from moe_ft.data.layouts.turns import are_turns
@@ -33,6 +33,8 @@ def file_parts(path: Path, notes: Notes) -> list[Part]:
     if kind == ".json":
         with _readable(path):
             return _json_parts(path, notes)
+    if kind == ".pdf" and (scanned := pages_without_text(path)):
+        notes[f"pages of {path.name} that hold only pictures, and teach nothing until they are through OCR"] += scanned
     return [Part("", partial(_checked, path, _STREAMED[kind]), is_document=kind in DOCUMENT_TYPES)]
 
 

@@ -21,7 +21,7 @@ from moe_ft.evaluation.difficulty import difficulty_buckets
 from moe_ft.evaluation.forgetting import forgetting_figures, learning_figures, measured_part
 from moe_ft.evaluation.metric import Metric
 from moe_ft.evaluation.preferences import preference_figures
-from moe_ft.evaluation.quiz import WORK_OF_A_QUESTION, take_quiz
+from moe_ft.evaluation.quiz import WORK_OF_A_QUESTION, earlier_checks, take_quiz
 from moe_ft.evaluation.skills import measure_skills, work_of
 from moe_ft.evaluation.tasks import Tasks
 from moe_ft.example import Example, places_by_turns
@@ -50,6 +50,7 @@ class Harness:
     skill_requests: int = 0  # for each skill
     source_names: list[str] = field(default_factory=list)  # of `new.sources`, if there are several
     quiz: list[Item] = field(default_factory=list)  # questions on documents
+    earlier_quiz: list[Item] = field(default_factory=list)  # and on those of earlier runs
 
     @property
     def preferred(self) -> Examples | None:
@@ -61,7 +62,8 @@ class Harness:
         measured = [example for examples in self.original.values() for example in measured_part(examples, self.tokens)]
         tokens = sum(map(len, measured)) + (int(self.new.lengths.sum()) if self.new else 0)
         answers = 2 * self.sample_answers * hardware.HOST.sample_answer_tokens * DECODING_WORK
-        return 2 * (tokens + answers) + work_of(self.skill_requests) + len(self.quiz) * WORK_OF_A_QUESTION
+        questions = len(self.quiz) + len(self.earlier_quiz) * bool(self.skill_requests)
+        return 2 * (tokens + answers) + work_of(self.skill_requests) + questions * WORK_OF_A_QUESTION
 
     def run(self, base: Runner, tuned: Runner) -> Report:
         report: Report = {"new": None, "original": {}, "skills": {}}
@@ -89,7 +91,7 @@ class Harness:
         if self.skill_requests:
             inputs = own_inputs(self.preferred or (), self.encoder)
             report["skills"], report["worse_answers"] = measure_skills(
-                base, tuned, self.encoder, self.skill_requests, inputs
+                base, tuned, self.encoder, self.skill_requests, inputs, earlier_checks(self.earlier_quiz, self.encoder)
             )
         self._add_scores(report, base, tuned)
         return report

@@ -1,10 +1,11 @@
 """Asks the questions that study held out: before, after, and of the base with the passage in view."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from moe_ft.data.conversation import Conversation, Turn
+from moe_ft.data.documents.judging import declines, is_right
 from moe_ft.data.documents.material import Item
-from moe_ft.data.documents.terms import declines, is_right
 from moe_ft.data.encoder import Encoder
 from moe_ft.engine.runner import Runner
 from moe_ft.evaluation.answers import Answer
@@ -26,6 +27,12 @@ def _check(item: Item, encoder: Encoder, is_open_book: bool = False) -> Check:
     request = f"{item.passage}\n\n{item.question} Be brief." if is_open_book else item.question
     conversation = Conversation((Turn("user", request),), options={"enable_thinking": False})
     return Check(item.kind, conversation, len(encoder.tokens.encode(item.text)) + _SPARE_TOKENS, passes)
+
+
+def earlier_checks(items: Sequence[Item], encoder: Encoder) -> list[Check]:
+    """What earlier runs taught counts among the skills that a later one must keep."""
+    answerable = [item for item in items if item.kind != "unanswerable"]
+    return [replace(_check(item, encoder), skill="questions on earlier documents") for item in answerable]
 
 
 def _share(outcomes: Sequence[bool]) -> float | None:

@@ -32,10 +32,16 @@ def work_of(requests: int) -> float:
 
 
 def measure_skills(
-    base: Runner, tuned: Runner, encoder: Encoder, requests: int, new_inputs: Sequence[str] = ()
+    base: Runner,
+    tuned: Runner,
+    encoder: Encoder,
+    requests: int,
+    new_inputs: Sequence[str] = (),
+    more: Sequence[Check] = (),
 ) -> tuple[dict[str, Skill], list[WorseAnswer]]:
     """The scores, and answers that were right before and are wrong now."""
-    before, after = (answer_checks(runner, encoder, requests, new_inputs) for runner in (base, tuned))
+    checks = [*make_checks(requests, new_inputs), *more]
+    before, after = (answers_to(runner, encoder, checks) for runner in (base, tuned))
     outcomes: dict[str, list[tuple[bool, bool]]] = {}
     worse: list[WorseAnswer] = []
     for (check, old), (_, new) in zip(before, after, strict=True):

@@ -8,9 +8,10 @@ from itertools import cycle, islice
 
 import numpy as np
 
+from moe_ft.data.documents.judging import REFUSAL, draws_on, restates, supporting_statement
 from moe_ft.data.documents.material import Item
 from moe_ft.data.documents.passages import Passage
-from moe_ft.data.documents.terms import REFUSAL, draws_on, names, restates, supporting_statement, terms
+from moe_ft.data.documents.terms import names, terms
 from moe_ft.retention.writer import Ask, Writer
 from moe_ft.study import prompts
 

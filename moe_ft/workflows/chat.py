@@ -15,6 +15,8 @@ from moe_ft.progress import printable, say
 from moe_ft.settings import DataSettings, LoadSettings
 from moe_ft.workflows.tuned import Tuned
 
+_ANSWER_SHARE = 0.25  # of the context, at most, is kept free of history
+
 
 class _Printer(TextStreamer):
     def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
@@ -54,21 +56,22 @@ class Chat:
             speaker.history += [Turn("user", request), Turn("assistant", self._write(speaker.runner, prompt))]
 
     def _prompt(self, history: list[Turn], request: str) -> np.ndarray:
-        """The oldest turns leave the history if the model has no room for them."""
-        encoder = self.encoder
-        assert encoder.limit
-        while True:
-            if encoder.tokenizer.chat_template:
-                conversation = Conversation((*self.system, *history, Turn("user", request)))
-                prompt = encoder.tokens.encode(encoder.prompt_text(conversation))
-            else:  # as prompts were trained: each by itself, before a line break
-                prompt = np.array([*encoder.tokens.opening, *encoder.tokens.encode(f"{request}\n")])
-            if len(prompt) < encoder.limit.tokens:
-                return prompt
-            if not history:
-                raise UserError(f"This message has {len(prompt)} tokens, which is beyond {encoder.limit.reason}.")
-            say(f"The oldest exchange is forgotten, for {encoder.limit.reason}.")
+        """The oldest turns leave the history if the model has no room for them and for an answer."""
+        context = self.encoder.limit
+        assert context
+        if (alone := len(self._encoded([], request))) >= context.tokens:
+            raise UserError(f"This message has {alone} tokens, which is beyond {context.reason}.")
+        room = context.tokens - min(self.limit, int(_ANSWER_SHARE * context.tokens))
+        while len(prompt := self._encoded(history, request)) > room and history:
+            say(f"The oldest exchange is forgotten, for {context.reason}.")
             del history[:2]
+        return prompt
+
+    def _encoded(self, history: list[Turn], request: str) -> np.ndarray:
+        encoder = self.encoder
+        if not encoder.tokenizer.chat_template:  # as prompts were trained: each by itself, before a line break
+            return np.array([*encoder.tokens.opening, *encoder.tokens.encode(f"{request}\n")])
+        return encoder.tokens.encode(encoder.prompt_text(Conversation((*self.system, *history, Turn("user", request)))))
 
     def _write(self, runner: Runner, prompt: np.ndarray) -> str:
         encoder, printer = self.encoder, _Printer(self.encoder.tokenizer, clean_up_tokenization_spaces=False)
@@ -83,5 +86,6 @@ class Chat:
         (tokens,) = generate(runner, [Request(prompt, limit, stops, self.seed, show)], len(encoder.tokenizer), None)
         printer.end()
         if tokens[-1] not in stops:
-            say(f"The answer was cut at {limit} tokens. --max_new_tokens allows more.")
+            cause = ". --max_new_tokens allows more" if limit == self.limit else f", for {encoder.limit.reason}"
+            say(f"The answer was cut at {limit} tokens{cause}.")
         return encoder.tokens.decode([token for token in tokens if token not in stops])

@@ -89,6 +89,7 @@ def evaluate_saved(
         raise UserError(f"--metrics needs --eval_data, since {load.model} held no rows out.")
     harness = make_harness(settings, encoder, new, domains)
     harness.quiz = run.quiz()[: settings.eval_rows]
+    harness.earlier_quiz = run.earlier_quiz()[: settings.eval_rows]
     encoder.require_named_columns()
     if tuned.is_run:
         report = evaluate_overlay(harness, tuned.overlay, tuned.checkpoint)

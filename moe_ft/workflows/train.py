@@ -6,6 +6,7 @@ from collections import Counter
 from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
+from random import Random
 
 from transformers import PreTrainedModel, TrainerCallback, set_seed
 from transformers.training_args import OptimizerNames
@@ -14,6 +15,7 @@ from transformers.utils import CHAT_TEMPLATE_FILE
 from moe_ft import ranks
 from moe_ft.callbacks import BestStepCallback, ForgettingBudgetCallback, RoutingMonitorCallback
 from moe_ft.callbacks.base import METRICS_FILE
+from moe_ft.data.documents.material import Item
 from moe_ft.data.examples import Examples
 from moe_ft.data.mix import load_data
 from moe_ft.data.objective import objective_of
@@ -117,6 +119,7 @@ class Run:
         if not self.harness:
             return
         self.harness.quiz = [item for item in items if item.is_held_out][: settings.eval_rows]
+        self.harness.earlier_quiz = self._earlier_quiz[: settings.eval_rows]
         if self.data.test_is_by_source and len(self.data.parts) > 1:
             self.harness.source_names = [part.name for part in self.data.parts]
         if self.harness.skill_requests and settings.skill_requests is None:
@@ -169,6 +172,13 @@ class Run:
                 raise UserError(f"{run} is not a run folder with a sample of its domain.")
             domains |= theirs
         return domains
+
+    @cached_property
+    def _earlier_quiz(self) -> list[Item]:
+        """Shuffled, so that its first questions are of every earlier run."""
+        runs = map(RunFolder, [self.settings.model] * self.continues + list(self.settings.earlier_runs))
+        items = list(dict.fromkeys(item for run in runs for item in (*run.earlier_quiz(), *run.quiz())))
+        return Random(0).sample(items, len(items))
 
     def execute(self) -> Report:
         with self.output.claimed(), phases(self._expected_work(), plain=bool(self.args.disable_tqdm)):
@@ -273,6 +283,8 @@ class Run:
     def _keep_material(self) -> None:
         if self.harness and self.harness.quiz:
             self.folder.note(quiz=[asdict(item) for item in self.harness.quiz])
+        if self._earlier_quiz:
+            self.folder.note(earlier_quiz=[asdict(item) for item in self._earlier_quiz])
         if self.course.has_documents:
             self.folder.save_material(self.course.rows)
             self.folder.note(study_notes=dict(self.course.notes))
@@ -356,6 +368,7 @@ class Run:
 
     def _summary(self, trainer: OverlayTrainer) -> Training:
         state, budget = trainer.state, _find(trainer, ForgettingBudgetCallback)
+        outcome, watcher = budget.outcome if budget else None, _find(trainer, BestStepCallback)
         losses = [entry["loss"] for entry in state.log_history if "loss" in entry]
         return {
             "method": self.decisions["method"],
@@ -364,7 +377,7 @@ class Run:
             "tokens": state.num_input_tokens_seen,
             "first_step": trainer.first_step,
             "steps": state.global_step,
-            "best_step": watcher.ending_step if (watcher := _find(trainer, BestStepCallback)) else None,
+            "best_step": outcome["step"] if outcome else watcher.ending_step if watcher else None,
             "final_loss": losses[-1] if losses else None,
             "peak_memory_bytes": max(ranks.from_all(hardware.peak_memory(self.args.device))),
             "trainable_parameters": trainer.get_num_trainable_parameters(),
@@ -373,7 +386,7 @@ class Run:
             "data_notes": self.data.train.notes,
             "sources": self.data.figures(),
             "warm_up": self.decisions.get("warm_up"),
-            "budget": budget.outcome if budget else None,
+            "budget": outcome,
         }
 
 

@@ -4,7 +4,10 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from moe_ft import UserError
+from moe_ft.data.encoder import Limit
 from moe_ft.progress import printable
+from moe_ft.settings import LoadSettings
 from moe_ft.workflows import chat
 from tests.conftest import cli
 
@@ -48,6 +51,24 @@ def test_a_conversation_has_history_and_a_message_cannot_end_its_turn(finished_r
     first, second, third = map(tokenizer.decode, prompts)
     assert second.startswith(first) and "Rule" in first and "two" in second and "one" not in third
     assert list(prompts[2]).count(tokenizer.eos_token_id) == 2
+
+
+def test_history_leaves_room_for_the_answer_and_outlasts_a_refused_message(base, capsys):
+    talk = chat.Chat(LoadSettings(str(base)), None, False, None, 8, None)
+    talk.encoder.limit = Limit(64, "a short context")
+    for _ in range(4):
+        talk.answer("one")
+    assert "oldest exchange" in (said := capsys.readouterr().err) and "tokens, for a short context" not in said
+    history = list(talk.speakers[0].history)
+    with pytest.raises(UserError, match="beyond"):
+        talk.answer("x" * 99)
+    assert talk.speakers[0].history == history != []
+
+
+def test_piped_bytes_that_are_no_text_are_refused(base, refused, monkeypatch):
+    for errors in ("strict", "surrogateescape"):
+        monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"caf\xe9\n"), "utf-8", errors))
+        assert "not UTF-8" in refused("chat", base)
 
 
 @pytest.mark.parametrize("flags, cause", [("--compare", "--base"), ("--max_new_tokens 0", "above 0")])

@@ -7,8 +7,9 @@ import zipfile
 import pytest
 
 from moe_ft import UserError
+from moe_ft.data.documents.judging import declines, is_right, supporting_statement
+from moe_ft.data.documents.pages import joined_pages
 from moe_ft.data.documents.passages import PASSAGE_CHARACTERS, Passage, passages_of
-from moe_ft.data.documents.terms import is_right, supporting_statement
 from moe_ft.data.sources import open_source, rows_of
 from moe_ft.study.prompts import focuses
 
@@ -81,6 +82,18 @@ def test_no_word_is_lost_and_no_passage_is_too_long(seed):
         ("a.md", "7. Open\n8. Close", ["7. Open.", "8. Close."]),
         ("a.md", "---\nowner: Ann Wu\n---\nIt is red.", ["owner: Ann Wu", "It is red."]),
         ("a.md", "| A | B |\n| - | - |\n| x | y |\n| x | y | z |", ["A: x; B: y.", "x; y; z."]),
+        ("a.md", "| | |\n|-|-|\n| Manager | Ada |\n| Room: | 12 |", ["Manager: Ada.", "Room: 12."]),
+        ("a.md", "| | |\n|-|-|\n| **Zone** | **Fee** |\n| A | 5 |", ["Zone: A; Fee: 5."]),
+        ("a.md", "> | A | B |\n> |-|-|\n> | x | y |", ["A: x; B: y."]),
+        ("a.md", "Call ~~`a`~~ **`h[0](e)`** or `f(**k)`.", ["Call `h[0](e)` or `f(**k)`."]),
+        ("a.md", "```\na()\n```\n\n    if b:\n        c()", ["```\na()\n```", "```\nif b:\n    c()\n```"]),
+        ("a.md", "- Berlin\n  - 30 days", ["Berlin.", "Berlin: 30 days."]),
+        ("a.md", "Go. Never bring:\n\n- dogs", ["Go.", "Never bring:", "Never bring: dogs."]),
+        ("a.md", "By Prof. Voss in Jan. 2004. See Fig. 3.", ["By Prof. Voss in Jan. 2004.", "See Fig. 3."]),
+        ("a.md", "# FAQ\n\n## Can I bring a dog?\n\nNo.", ["Can I bring a dog? No."]),
+        ("a.txt", "The password is tulip42\n\nAsk.", ["The password is tulip42.", "Ask."]),
+        ("a.md", "[![CI](a.svg)](http://ci)\n\n<!-- secret -->\n\nR&amp;D has `<!-- -->`.", ["R&D has `<!-- -->`."]),
+        ("a.md", "---\ntags:\n  - hr\nowners:\n  - Ann\n---\nRed.", ["owners: - Ann", "Red."]),
     ],
 )
 def test_facts_stay_as_they_were_typed(name, text, statements):
@@ -169,6 +182,74 @@ def test_only_answers_that_a_statement_backs_are_supported(question, answer, pla
 )
 def test_an_answer_is_right_if_it_gives_the_fact_and_no_others(answer, right):
     assert is_right(answer, "What does a ticket cost?", "A ticket costs 3 crowns.", FERRY.text) is right
+
+
+@pytest.mark.parametrize(
+    "question, reference, right, wrong",
+    [
+        ("Are dogs allowed?", "Dogs are not allowed here.", "No, they aren’t allowed here.", "Dogs are allowed here."),
+        ("Can I come?", "No, it is shut.", "No.", "Yes, it is shut."),
+        ("How much leave?", "At Acme you get 28 days.", "Twenty-eight days.", "28 weeks."),
+        ("How much leave?", "You get 28 days.", "28 days a year.", "25, 28 or 30 days."),
+        ("What did it cost?", "$4.50 million.", "It was $4.5 million.", "$4.5 billion."),
+        ("How cold is it?", "It is -18 degrees.", "−18 degrees.", "18 degrees."),
+        ("When does it open?", "At 9:00 am.", "9 a.m.", "9 pm"),
+        ("When is it?", "On 5 May.", "May 5.", "5 June."),
+        ("Where is it?", "It is in Australia.", "Australia.", "In Austria."),
+        ("Which gate?", "It is gate A12.", "A12", "B12"),
+        ("Who is the miller?", "Ada Voss is the miller.", "It is Ada Voss.", "Bob Voss is the miller."),
+    ],
+)
+def test_the_same_fact_in_another_form_is_right_and_a_near_miss_is_wrong(question, reference, right, wrong):
+    judged = [is_right(answer, question, reference, f"Page\n\n{reference}") for answer in (reference, right, wrong)]
+    assert judged == [True, True, False]
+
+
+def test_a_corrected_reference_counts_and_not_its_passage():
+    judged = [is_right(f"{n} marks.", "The price?", "It is 55 marks.", "Inn\n\nIt is 40 marks.") for n in (55, 40, 999)]
+    assert judged == [True, False, False]
+
+
+def test_an_answer_that_drops_a_negation_is_not_supported():
+    passage = Passage("a.md", "Office", ("Dogs are not allowed in the kitchen.",))
+    answers = "Dogs are not allowed in the kitchen.", "Dogs are allowed in the kitchen."
+    assert [supporting_statement(passage, "What about dogs?", answer) for answer in answers] == [0, None]
+
+
+def test_ways_to_decline():
+    assert all(map(declines, ("That isn't covered in the documents.", "It is not listed.", "I don’t know.")))
+    assert not declines("Dental care is not covered.")
+
+
+def test_pages_are_joined_without_their_margins():
+    pages = [
+        "Acme\nCosts are reim-\nbursed. A well-known limit is\nPage 4 of 5",
+        "Acme\n180 and well-\nknown.\nPage 5 of 5",
+    ]
+    assert joined_pages(pages).strip() == "Costs are reimbursed. A well-known limit is\n180 and well-known.\n\nAcme"
+    assert joined_pages(["Fee\n40", "Rent\n70"]).split() == ["Fee", "40", "Rent", "70"]
+
+
+def test_a_web_page_is_read_without_what_surrounds_it(tmp_path):
+    body = "<p>Skip</p><main><nav>Home</nav><p hidden>Cookies</p><p>It seats 40.</p></main><footer>©</footer>"
+    (tmp_path / "a.html").write_text(f"<body>{body}</body>", "utf-8")
+    assert [text for _, text in rows_of(open_source(tmp_path).train)] == ["It seats 40."]
+
+
+def test_scanned_pages_are_noted_and_a_pdf_that_is_mostly_those_is_refused(tmp_path):
+    from matplotlib.backends.backend_pdf import PdfPages
+    from matplotlib.figure import Figure
+
+    text, picture = Figure(), Figure()
+    text.text(0.1, 0.5, "The gate opens at 7.")
+    picture.figimage([[0.0, 1.0]])
+    for scans in (1, 2):
+        with PdfPages(tmp_path / f"{scans}.pdf") as pdf:
+            for figure in [text] + [picture] * scans:
+                pdf.savefig(figure)
+    assert [count for note, count in open_source(tmp_path / "1.pdf").notes.items() if "OCR" in note] == [1]
+    with pytest.raises(UserError, match="no text on 2 of its 3 pages"):
+        open_source(tmp_path / "2.pdf")
 
 
 def test_each_part_of_a_statement_is_asked_for():

@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 
 from moe_ft import MoEAdapter, MoETrainer, MoETrainingArguments, UserError, load_model
+from moe_ft.data.documents.judging import REFUSAL
+from moe_ft.data.documents.material import items_of
 from moe_ft.data.documents.passages import passages_of
-from moe_ft.data.documents.terms import REFUSAL
 from moe_ft.data.encoder import Encoder
 from moe_ft.data.sources import rows_of
 from moe_ft.report.judgement import judge
@@ -116,6 +117,18 @@ def test_the_material_gives_the_same_run_again_and_eval_asks_its_questions(studi
         flags = "--eval_tokens 50 --skill_requests 0 --dtype float32 --overwrite"
         assert cli("eval --model", run, "--output_dir", tmp_path / "eval", flags) == 0
         assert report_of(tmp_path / "eval")["study"] == report["study"]
+
+
+def test_later_runs_ask_the_questions_of_earlier_ones(studied, train, tmp_path):
+    train(tmp_path / "second", "--replay none --report false --max_steps 1", model=studied)
+    report = train(tmp_path / "third", "--replay none --max_steps 1 --skill_requests 1", model=tmp_path / "second")
+    assert report["skills"]["questions on earlier documents"]["count"] == len(STATEMENTS)
+
+
+def test_a_question_that_was_added_by_hand_is_asked():
+    turns = [{"role": "user", "content": "Who?"}, {"role": "assistant", "content": "Ada."}]
+    (item,) = items_of([{"messages": turns, "split": "test"}, {"messages": turns}])
+    assert (item.question, item.text, item.is_held_out) == ("Who?", "Ada.", True)
 
 
 def test_a_resume_keeps_its_material_and_notices_other_documents(

@@ -2,15 +2,33 @@
 
 from functools import lru_cache
 from importlib.util import find_spec
+from io import BytesIO
 from pathlib import Path
+from typing import BinaryIO, NamedTuple
 
+from moe_ft.data.documents.pages import joined_pages
 from moe_ft.errors import UserError, first_line
 
 _CONVERTERS = {".pdf": "PdfConverter", ".docx": "DocxConverter", ".html": "HtmlConverter", ".htm": "HtmlConverter"}
 CONVERTED_TYPES = tuple(_CONVERTERS)
+_NOT_CONTENT = "nav, [role=navigation], [hidden]:not([role=tabpanel]), template, a.headerlink"
 
 
 def converted_text(path: Path) -> str:
+    return _converted(path).text
+
+
+def pages_without_text(path: Path) -> int:
+    """Of a PDF: those that hold only pictures."""
+    return _converted(path).scanned_pages
+
+
+class _Converted(NamedTuple):
+    text: str
+    scanned_pages: int
+
+
+def _converted(path: Path) -> _Converted:
     if not find_spec("markitdown"):
         raise UserError(f"Reading {path} needs MarkItDown. Install moe_ft with its `documents` extra.")
     if path.suffix.lower() not in _CONVERTERS:
@@ -19,16 +37,44 @@ def converted_text(path: Path) -> str:
 
 
 @lru_cache(maxsize=4096)  # a run reads its data more than once
-def _convert(path: Path, _modified: int) -> str:
+def _convert(path: Path, _modified: int) -> _Converted:
     from markitdown import StreamInfo, converters
 
-    converter = getattr(converters, _CONVERTERS[path.suffix.lower()])()
+    kind = path.suffix.lower()
+    converter = getattr(converters, _CONVERTERS[kind])()
     try:
         with path.open("rb") as file:
-            result = converter.convert(file, StreamInfo(extension=path.suffix.lower()), sup_symbol="^")
+            source = _main_content(file) if kind in (".html", ".htm") else file
+            result = converter.convert(source, StreamInfo(extension=kind), sup_symbol="^")
+        is_scan = _scanned(path) if kind == ".pdf" else []
     except Exception as error:  # each of its parsers has exceptions of its own
         raise UserError(f"Cannot read {path}, which may be damaged or encrypted: {first_line(error)}") from error
-    text = result.markdown.replace("\f", "\n\n").strip()
-    if not text and path.suffix.lower() == ".pdf":
-        raise UserError(f"{path} holds no text. If it is a scan, run it through OCR first, or move it away.")
-    return f"# {result.title}\n\n{text}" if result.title and text and not text.startswith("# ") else text
+    text = (joined_pages(result.markdown.split("\f")) if kind == ".pdf" else result.markdown).strip()
+    if kind == ".pdf" and (not text or sum(is_scan) > len(is_scan) / 2):
+        extent = f" on {sum(is_scan)} of its {len(is_scan)} pages" if text else ""
+        raise UserError(f"{path} holds no text{extent}. If it is a scan, run it through OCR first, or move it away.")
+    has_no_title = result.title and text and not text.startswith("# ")
+    return _Converted(f"# {result.title}\n\n{text}" if has_no_title else text, sum(is_scan))
+
+
+def _main_content(page: BinaryIO) -> BinaryIO:
+    from bs4 import BeautifulSoup
+
+    soup = BeautifulSoup(page.read(), "html.parser", from_encoding="utf-8")
+    for element in soup.select(_NOT_CONTENT):
+        element.extract()
+    if soup.body and (main := soup.select("main, [role=main]")):
+        soup.body.clear()
+        soup.body.extend(part for part in main if not any(parent in main for parent in part.parents))
+    return BytesIO(soup.encode())
+
+
+def _scanned(path: Path) -> list[bool]:
+    import pdfplumber
+
+    with pdfplumber.open(path) as pdf:
+        found = []
+        for page in pdf.pages:
+            found.append(bool(page.images) and not page.chars)
+            page.close()
+        return found

@@ -40,8 +40,12 @@ def is_material(row: Json) -> bool:
 def items_of(rows: Iterable[Json]) -> list[Item]:
     """The questions among rows that may have been edited."""
     items = []
-    for row in filter(is_material, rows):
-        about, turns = row["metadata"], row.get("messages")
+    for row in rows:
+        is_added_test = isinstance(row, Mapping) and row.get("split") == "test"
+        if not (is_material(row) or is_added_test):
+            continue
+        about: Json = row["metadata"] if is_material(row) else {"study": "question"}
+        turns = row.get("messages")
         if isinstance(turns, list) and len(turns) >= 2 and all(isinstance(turn, Mapping) for turn in turns):
             question, answer = (str(turn.get("content") or "") for turn in turns[-2:])
             passage = str(about.get("passage") or answer) if row.get("split") == "test" else ""

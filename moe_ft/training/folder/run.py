@@ -53,6 +53,7 @@ class RunNotes(Decisions, total=False):
     stopped_early: bool
     study_notes: dict[str, int]
     quiz: list[dict[str, Json]]
+    earlier_quiz: list[dict[str, Json]]
     length: dict[str, float]
 
 
@@ -136,6 +137,10 @@ class RunFolder:
     def quiz(self) -> list[Item]:
         """The questions that the run held out."""
         return [Item(**item) for item in self.notes().get("quiz", [])]
+
+    def earlier_quiz(self) -> list[Item]:
+        """Those that the runs before it held out."""
+        return [Item(**item) for item in self.notes().get("earlier_quiz", [])]
 
     def keep_domains(self, domains: dict[str, dict[str, Examples]]) -> None:
         """Token ids from each domain's `train` and `test` parts, for later runs to replay and to measure."""

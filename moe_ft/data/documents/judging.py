@@ -1,0 +1,118 @@
+"""Decides by their words whether written answers are supported and right, so that each decision can be checked."""
+
+import re
+
+from moe_ft.data.documents.passages import Passage
+from moe_ft.data.documents.statements import SENTENCE_END
+from moe_ft.data.documents.terms import name_words, names, numbers, terms
+
+REFUSAL = "The documents do not say."
+_DECLINES = re.compile(
+    r"(?i)(\bnot|n['’]t|\bcannot)\s+(\w+\s+){0,2}?(say|mention|specif|provide|state|know|have|give|contain|include|find|"
+    r"available|aware|able|sure\b|listed|documented|(covered|addressed) (in|by) the)|\bno (information|mention|record)"
+    r"|\bsorry\b|\bunknown\b"
+)
+_NEGATION = r"\b(?:no|not|never|cannot|nobody|none|neither|nor)\b|n['’]t\b"
+_NEGATED = re.compile(rf"(?i)(?:{_NEGATION})([^.,;:!?]*)")
+_IS_NEGATIVE = re.compile(rf"(?i){_NEGATION}|\b(?:without|avoid|ban(?:ned|s)?\b|forbid|prohibit|exclud|except|free\b)")
+_VERDICT = re.compile(r"(?i)\s*(yes|no)\s*(?:[,.!]|$)")
+# Within each of these, one word in the place of another makes another fact.
+_RIVALS = [
+    re.compile(rf"(?<![^\W\d])({words})s?\b")
+    for words in (
+        "second|minute|hour|day|week|month|year",
+        "hundred|thousand|million|billion|trillion",
+        r"(?<=\d)[ap]m|(?<=\d )[ap]m",
+        "January|February|March|April|May|June|July|August|September|October|November|December",
+        "Monday|Tuesday|Wednesday|Thursday|Friday|Saturday|Sunday",
+        "dollar|euro|pound|yen|franc|rupee",
+        "milligram|gram|kilogram|tonne",
+    )
+]
+_ASKS_FOR_A_NAME = re.compile(r"(?i)\b(who|whom|whose|where|which|name|when)\b")
+_CHOICE_OF_NUMBERS = re.compile(r"\d,? or \W?\d")
+_LEAST_SUPPORT, _MOST_STRAY_TERMS = 0.7, 2
+
+
+def declines(answer: str) -> bool:
+    return _DECLINES.search(answer) is not None
+
+
+def _denies(text: str, other: str) -> bool:
+    """Whether `text` negates a word that `other` uses without any negation."""
+    firsts = [next(filter(None, map(terms, clause.split())), set()) for clause in _NEGATED.findall(text)]
+    return not _IS_NEGATIVE.search(other) and any(first & terms(other) for first in firsts)
+
+
+def contradicts(answer: str, source: str, question: str = "") -> bool:
+    """By a negation, or by another unit, month or the like. What the question says counts for neither."""
+    verdicts = {found[1].lower() for text in (answer, source) if (found := _VERDICT.match(text))}
+    is_denied = not _IS_NEGATIVE.search(question) and (_denies(answer, source) or _denies(source, answer))
+    for rivals in _RIVALS:
+        given, meant, asked = (set(rivals.findall(text.replace(".m", "m"))) for text in (answer, source, question))
+        if given - meant - asked and meant - given - asked:
+            return True
+    return len(verdicts) > 1 or is_denied
+
+
+def supporting_statement(passage: Passage, question: str, answer: str) -> int | None:
+    """The place of the statement that backs what the answer adds to the question, if one does."""
+    added, known = terms(answer) - terms(question), terms(passage.text)
+    if not added or (declines(answer) and not declines(passage.text)):
+        return None
+    if not names(f"{question} {answer}") <= known or len(added & known) < _LEAST_SUPPORT * len(added):
+        return None
+    said = terms(f"{question} {answer}")
+    scores = [(len(added & own), len(said & own)) for own in map(terms, passage.statements)]
+    best = max(range(len(scores)), key=scores.__getitem__)
+    backed = numbers(f"{question} {answer}") <= numbers(f"{passage.title} {passage.statements[best]}")
+    from_elsewhere = added & known - terms(f"{passage.title} {passage.statements[best]}") - names(answer)
+    if contradicts(answer, passage.statements[best], question):
+        return None
+    return best if backed and scores[best][0] and len(from_elsewhere) <= _MOST_STRAY_TERMS else None
+
+
+def restates(text: str, statement: str, passage: Passage) -> bool:
+    """Other words are the point, so only the numbers, the names and some of the rest must stay."""
+    own = terms(statement)
+    is_faithful = numbers(text) - numbers(passage.title) <= numbers(statement) <= numbers(text)
+    has_its_names = names(statement) <= terms(text) and names(text) <= terms(passage.text)
+    is_alike = len(terms(text) & own) >= len(own) / 3 and not contradicts(text, statement)
+    return is_faithful and has_its_names and text != statement and is_alike
+
+
+def draws_on(passage: Passage, question: str, answer: str) -> bool:
+    """Whether an answer takes anything of weight from the passage, whatever else it adds."""
+    taken = terms(answer) & terms(passage.text) - terms(f"{passage.title} {question}")
+    return not declines(answer) and bool(len(taken) > 1 or taken & (numbers(answer) | names(answer)))
+
+
+def is_right(answer: str, question: str, reference: str, passage: str) -> bool:
+    """It must give what the reference adds to the question, and must not recite or invent other figures and names."""
+    if (declines(answer) and not declines(reference)) or contradicts(answer, reference, question):
+        return False
+    return _gives(answer, question, reference, passage) and not _strays(answer, f"{question} {reference}", passage)
+
+
+def _gives(answer: str, question: str, reference: str, passage: str) -> bool:
+    given, added = terms(answer), terms(reference) - terms(question)
+    wanted_numbers = numbers(reference) & added
+    wanted_names = {name for name in name_words(reference) if name not in question.lower()}
+    if wanted_numbers and not _ASKS_FOR_A_NAME.search(question):
+        wanted_names = set()
+    if wanted_numbers or wanted_names:
+        beyond_the_title = {name for name in wanted_names if name not in passage.partition("\n")[0].lower()}
+        wanted_names = beyond_the_title if beyond_the_title or wanted_numbers else wanted_names
+        return wanted_numbers <= given and all(name in answer.lower() for name in wanted_names)
+    if _VERDICT.match(reference) and _VERDICT.match(answer):  # and they agree, or this would be a contradiction
+        return True
+    wanted = added & terms(passage) or added or terms(reference)
+    return len(wanted & given) >= 0.6 * len(wanted) > 0
+
+
+def _strays(answer: str, expected: str, passage: str) -> bool:
+    others = (numbers(answer) | names(answer)) - terms(expected) - terms(passage.partition("\n")[0])
+    recited = sum(bool(others & terms(sentence)) for sentence in SENTENCE_END.split(passage))
+    other_numbers = others & numbers(answer)
+    guesses = other_numbers and (_CHOICE_OF_NUMBERS.search(answer) or other_numbers - numbers(passage))
+    return len(others) > 2 or recited > 1 or bool(guesses)
