@@ -178,7 +178,8 @@ class Benchmark:
                 raise SystemExit(2)
         gc.collect()
         moe_ft(["export", str(folder / "run"), f"--to={folder / 'export'}"])
-        return read_json(folder / "run/report.json")["training"]
+        training = read_json(folder / "run/report.json")["training"]
+        return {name: training[name] for name in ("seconds", "tokens", "method")}
 
     def _train_with_trl(self, rows: list[Example], settings: dict[str, Any], to: Path) -> dict[str, Any]:
         from eval.peer import peer_trainer
