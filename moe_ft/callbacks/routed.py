@@ -32,7 +32,7 @@ class RoutedCallback(MoECallback):
         # SFTTrainer calls the backbone directly, so that is where a pass begins.
         backbone = self._base.base_model
         self.hooks.enter_context(backbone.register_forward_pre_hook(self._begin_pass, with_kwargs=True))
-        self.hooks.enter_context(backbone.register_forward_hook(self._end_pass, always_call=True))
+        self.hooks.enter_context(backbone.register_forward_hook(self.end_pass, always_call=True))
         for place, layer in enumerate(self.layers):
             self.hooks.enter_context(layer.experts.register_forward_pre_hook(partial(self._on_routing, place, layer)))
 
@@ -49,7 +49,7 @@ class RoutedCallback(MoECallback):
             self._uses = None
         self.batch = batch
 
-    def _end_pass(self, *_: object) -> None:
+    def end_pass(self, *_: object) -> None:
         self.counting = False
 
     def _on_routing(
