@@ -9,7 +9,7 @@ from tokenizers import ByteLevelBPETokenizer
 from transformers import PreTrainedTokenizerFast
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
-_NO_BEARING = {"cli", "report", "reshape", "studies", "gpu", "records.py", "speed.py", "waits.py"}
+_NO_BEARING = {"cli", "report", "reshape", "studies", "gpu", "distillation.py", "records.py", "speed.py", "waits.py"}
 
 
 def code_digest() -> str:

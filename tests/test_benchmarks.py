@@ -6,13 +6,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from eval import documents, everywhere, frontier, sequence, speed, waits
+from eval import distillation, documents, everywhere, frontier, sequence, speed, waits
 from eval.corpora.generated import generated
 from eval.measures import final_number
 from eval.studies.__main__ import STUDIES
 from eval.studies.__main__ import main as study
 from eval.studies.cost import early_logits
-from tests.conftest import QUICK
+from tests.conftest import QUICK, overlay
 from tests.tiny import chat_rows, save_tiny, tiny_model, write_rows
 
 
@@ -123,6 +123,14 @@ def test_the_documents_benchmark_follows_the_first_set_through_three(base, tmp_p
         "--skill_requests 0 --sample_answers 0".split()
     )
     assert "| generated | first set, after set 3 | 0/6 | 1/1 |" in capsys.readouterr().out
+
+
+def test_distillation_has_a_teacher_for_the_written_questions(base, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(documents, "_ANSWER_TOKENS", 2)
+    distillation.main(f"--output_dir {tmp_path} --model {base} --pages 1 --questions 3".split())
+    written, distilled = (overlay(tmp_path / name) for name in ("written answers", "distillation"))
+    assert "| distillation | 0/6 |" in capsys.readouterr().out
+    assert max((written[name] - distilled[name]).abs().max() for name in written) > 1e-4
 
 
 def test_a_change_that_is_wanted_everywhere_is_counted_in_other_requests(tmp_path, capsys):

@@ -45,8 +45,8 @@ _KINDS: dict[str, list[Fact]] = {
 }
 
 
-def generated(seed: int, pages: int = 64) -> Corpus:
-    """Each page leaves one fact out. Two of the others are asked for, and on every third page the missing one."""
+def generated(seed: int, pages: int = 64, asked: int = 2) -> Corpus:
+    """Each page leaves one fact out. Of the others, `asked` are asked for, and on every third page the missing one."""
     rng, texts, questions = Random(seed), dict[str, str](), list[Question]()
     while len(texts) < pages:
         form = list(_KINDS)[len(texts) % len(_KINDS)]
@@ -58,7 +58,7 @@ def generated(seed: int, pages: int = 64) -> Corpus:
         values = [value(rng) for value, _, _ in told]
         sentences = [sentence.format(value) for (_, sentence, _), value in zip(told, values, strict=True)]
         texts[file] = f"# {title}\n\n{' '.join(sentences)}\n"
-        for place in rng.sample(range(len(told)), 2):
+        for place in rng.sample(range(len(told)), asked):
             questions.append(Question(told[place][2].format(title), file, rf"\b{re.escape(str(values[place]))}"))
         if len(texts) % 3 == 0:
             questions.append(Question(unanswered.format(title), file, None))

@@ -126,7 +126,7 @@ class Author:
         distinct = dict.fromkeys((passage, text) for (passage, _), text in zip(asked, texts, strict=True))
         usable = [(passage, text) for passage, text in distinct if _is_a_question(text)]
         self.notes["written questions dropped: they make no sense alone"] += len(distinct) - len(usable)
-        answers = self._texts([prompts.answer(*pair) for pair in usable], "answering")
+        answers = self._texts([prompts.answer(passage.text, text) for passage, text in usable], "answering")
         return [(*pair, _without_citation(answer)) for pair, answer in zip(usable, answers, strict=True)]
 
     def _holding(self, wanted: set[str]) -> list[Passage]:

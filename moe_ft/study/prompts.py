@@ -70,6 +70,6 @@ def wonder(passage: Passage, attempt: int) -> Ask:
     return _ask("wonder", _QUESTION_TOKENS, _WONDERED, request, is_one_line=True, attempt=attempt, opener=opener)
 
 
-def answer(passage: Passage, question: str) -> Ask:
-    request = f"{passage.text}\n\nAnswer from the text above, in one short sentence: {question}"
+def answer(text: str, question: str) -> Ask:
+    request = f"{text}\n\nAnswer from the text above, in one short sentence: {question}"
     return _ask("answer", _ANSWER_TOKENS, (), request, is_greedy=True, is_one_line=True)
