@@ -236,7 +236,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument(
         "--runs", nargs="+", default=DEFAULT_RUNS, metavar="TASK:RUN[:SEED]", help=f"Runs: {', '.join(RUNS)}."
     )
-    parser.add_argument("--steps", type=int, default=30, help="30 steps are 41,000 tokens of banking77.")
+    parser.add_argument("--steps", type=int, default=30, help="30 steps are 40,000 tokens of banking77.")
     parser.add_argument("--test_steps", type=int, default=14, help="The test set's size, in steps' worth of rows.")
     parser.add_argument("--eval_tokens", type=int, default=1500, help="Of each original domain.")
     parser.add_argument("--peer_engine", choices=("trl", "moe_ft"), default="moe_ft", help="Both train the same LoRA.")
