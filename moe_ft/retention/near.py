@@ -3,13 +3,16 @@
 A new task spreads first to whatever looks like its inputs, and no broad sample comes close enough to stop that.
 """
 
+from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import cycle
 
 import numpy as np
 
 from moe_ft.data.chat.format import MARK
 from moe_ft.data.conversation import Conversation
+from moe_ft.example import Example
 from moe_ft.retention.sampling import (
     KINDS,
     TURN_TOKENS,
@@ -26,6 +29,8 @@ from moe_ft.retention.writer import Ask, Writer
 _CHARACTERS_A_TOKEN = 4
 _OPENER_CHARACTERS = 16
 _ASK_TOKENS = 40  # the instruction and the answer
+_COMMON_OPENING = 0.3  # of the new answers
+_SAME_OPENING_SHARE = 0.5  # on top of the other near samples
 
 
 def near_samples(writer: Writer, broad: BroadSample, inputs: Sequence[str], tokens: int) -> list[Sample]:
@@ -39,6 +44,21 @@ def near_samples(writer: Writer, broad: BroadSample, inputs: Sequence[str], toke
         history = broad.exchanges[number % len(broad.exchanges)] if broad.exchanges and number % 5 == 4 else ()
         asks.append(answer_to("near", number // 2, *history, after if number % 2 else before))
     return samples_of(writer.write(asks, "Answering other requests about the new data", cache=None))
+
+
+def same_opening_samples(writer: Writer, broad: BroadSample, new: Sequence[Example], tokens: int) -> list[Sample]:
+    """Other requests, whose answers are made to begin as the new data's do, and go on as the base likes.
+
+    A task whose answers are all JSON would otherwise put its own keys after every opening brace.
+    """
+    firsts = Counter(int(example.ids[example.last_answer.start]) for example in new if example.has_prompt)
+    common = [token for token, count in firsts.items() if count >= _COMMON_OPENING * firsts.total()]
+    texts = [writer.encoder.tokens.decode([token], skip_special_tokens=True) for token in common]
+    openers = [text for text in texts if text.strip()]
+    count = round(tokens * _SAME_OPENING_SHARE * KINDS["near"][0] / _ASK_TOKENS)
+    pairs = zip(range(count), cycle(broad.exchanges), cycle(openers))
+    asks = [replace(answer_to("near", 0, exchange[0]), opener=opener) for _, exchange, opener in pairs]
+    return samples_of(writer.write(asks, "Writing answers that begin alike", cache=None))
 
 
 def lookalike_samples(writer: Writer, questions: Sequence[str], tokens: int) -> list[Sample]:

@@ -14,7 +14,7 @@ from moe_ft.example import Example, take_tokens
 from moe_ft.overlay.model import identity_of
 from moe_ft.progress import say
 from moe_ft.retention.job import Job
-from moe_ft.retention.near import lookalike_samples, near_samples
+from moe_ft.retention.near import lookalike_samples, near_samples, same_opening_samples
 from moe_ft.retention.sampling import broad_sample, kind_of
 from moe_ft.retention.selection import applies_everywhere, unlike, without_overlap
 from moe_ft.retention.writer import Writer
@@ -43,6 +43,7 @@ def gather_replay(model: ModelLike, job: Job, tokens: int, given: Sequence[Examp
         kept += lookalike_samples(writer, job.questions, tokens)
     elif not is_broad:
         kept += near_samples(writer, broad, own_inputs(new[:_NEAR_EXAMPLES], job.encoder), tokens)
+        kept += same_opening_samples(writer, broad, new[:_COMPARED_EXAMPLES], tokens)
     own, earlier = (_samples(sources, tokens) for sources in (given, job.earlier_domains))
     measured = [*job.measured, *built_in_suite(job.encoder).values()]
     replay = without_overlap(kept + own, chain(*measured, *job.earlier_tests))

@@ -15,6 +15,7 @@ from moe_ft.example import Example, repeats_itself
 from moe_ft.retention import moments, writer
 from moe_ft.retention.job import Job
 from moe_ft.retention.lora_pairs import lora_pairs
+from moe_ft.retention.near import same_opening_samples
 from moe_ft.retention.readings import read_replay
 from moe_ft.retention.replay import gather_replay
 from moe_ft.retention.sampling import KINDS, Sample, answer_to, broad_sample, samples_of, user
@@ -182,6 +183,19 @@ def test_starts_are_read_only_for_chat_data_that_leaves_other_answers_alone(new_
     )
     name = lora_pairs(adapter)[0].name
     assert torch.equal(reading(encoder=encoder).dampers[name].variances, reading().dampers[name].variances) != is_read
+
+
+def test_other_answers_are_made_to_begin_as_most_new_ones_do(tokenizer):
+    author = writer_for(tokenizer)
+    broad, encoder = broad_sample(author, 1500), author.encoder
+
+    def samples(answers):
+        new = encoder.load([{"prompt": "Parse this.", "completion": answer} for answer in answers])
+        return same_opening_samples(author, broad, new, 1500)
+
+    assert not samples("abcdefgh")
+    prompts = [encoder.tokens.decode(one.ids[~one.labelled]) for one in samples(["{a}", "{b}", "{c}", "d"])]
+    assert prompts and all(prompt.endswith("{") and "Parse this." not in prompt for prompt in prompts)
 
 
 def test_lora_is_aimed_where_labels_are_predicted():
