@@ -54,7 +54,7 @@ def same_opening_samples(writer: Writer, broad: BroadSample, new: Sequence[Examp
     firsts = Counter(int(example.ids[example.last_answer.start]) for example in new if example.has_prompt)
     common = [token for token, count in firsts.items() if count >= _COMMON_OPENING * firsts.total()]
     texts = [writer.encoder.tokens.decode([token], skip_special_tokens=True) for token in common]
-    openers = [text for text in texts if text.strip()]
+    openers = [text for text in texts if text.strip() and not text.strip()[0].isalnum()]  # a format, not a word
     count = round(tokens * _SAME_OPENING_SHARE * KINDS["near"][0] / _ASK_TOKENS)
     pairs = zip(range(count), cycle(broad.exchanges), cycle(openers))
     asks = [replace(answer_to("near", 0, exchange[0]), opener=opener) for _, exchange, opener in pairs]

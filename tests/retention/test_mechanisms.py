@@ -92,7 +92,8 @@ def test_each_part_of_the_shield(skilled, tmp_path, monkeypatch):
         for pair in lora_pairs(model):
             pair.b.data.normal_(std=0.01)
         before = {pair.name: (pair.a.clone(), pair.b.clone()) for pair in lora_pairs(model)}
-        make_trainer(model, tmp_path, shield, optim="sgd", max_steps=1, learning_rate=1.0).train()
+        # Unclipped, since the shield leaves what it holds out of the norm.
+        make_trainer(model, tmp_path, shield, optim="sgd", max_steps=1, learning_rate=1.0, max_grad_norm=0).train()
         return {pair.name: (pair.a - before[pair.name][0], pair.b - before[pair.name][1]) for pair in lora_pairs(model)}
 
     shield = ShieldCallback()

@@ -193,7 +193,7 @@ def test_other_answers_are_made_to_begin_as_most_new_ones_do(tokenizer):
         new = encoder.load([{"prompt": "Parse this.", "completion": answer} for answer in answers])
         return same_opening_samples(author, broad, new, 1500)
 
-    assert not samples("abcdefgh")
+    assert not samples("[(<#*-+=") and not samples("aaaa")
     prompts = [encoder.tokens.decode(one.ids[~one.labelled]) for one in samples(["{a}", "{b}", "{c}", "d"])]
     assert prompts and all(prompt.endswith("{") and "Parse this." not in prompt for prompt in prompts)
 
