@@ -70,7 +70,8 @@ class ForgettingBudgetCallback(MoECallback):
     def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         super().on_train_end(args, state, control)
         loss = partial(self.student.mean_loss, self.final_probe)
-        unscaled_loss, chosen, best = loss(), self._scale_back(), self.best
+        unscaled_loss = loss()
+        chosen, best = self._scale_back(unscaled_loss), self.best
         has_bound = chosen["scale"] < 1
         if best and best["step"] < state.global_step and self.snapshots.has(best["step"]):
             best_loss = self.snapshots.go_back(best["step"], loss, chosen["loss"])
@@ -84,7 +85,7 @@ class ForgettingBudgetCallback(MoECallback):
             f"loss is {chosen['loss']:.3g}; the last step's was {unscaled_loss:.3g}, and the start's {first_loss:.3g}."
         )
 
-    def _scale_back(self) -> Candidate:
+    def _scale_back(self, unscaled_loss: float) -> Candidate:
         """Keep the largest share of the update that is within the budget."""
         scale, kl = 1.0, self.held_out.mean_divergence(self.student)
         if kl > self.max_kl:
@@ -101,5 +102,5 @@ class ForgettingBudgetCallback(MoECallback):
                 middle = (scale + too_much) / 2
                 scale, too_much = (middle, too_much) if divergence_at(middle) <= self.max_kl else (scale, middle)
             kl = divergence_at(scale)
-        loss = self.student.mean_loss(self.final_probe)
+        loss = self.student.mean_loss(self.final_probe) if scale < 1 else unscaled_loss
         return {"step": self.state.global_step, "kl": kl, "loss": loss, "scale": scale}

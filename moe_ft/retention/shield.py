@@ -29,7 +29,10 @@ _QUERY_OR_KEY = re.compile(r"\.[qk]_proj\.")  # a change in where attention look
 
 
 def held_still(pairs: Sequence[LoraPair], shielded: Collection[str]) -> list[LoraPair]:
-    """Those that do not learn behind the shield: queries and keys, and any that cannot be `shielded`."""
+    """Those that do not learn behind the shield: queries and keys, and any that cannot be `shielded`.
+
+    Experts' down projections cannot: each has inputs of its own, so nothing would keep them off replay.
+    """
     learning = [name for name in shielded if not _QUERY_OR_KEY.search(name)] or shielded
     return [pair for pair in pairs if learning and pair.name not in learning]
 

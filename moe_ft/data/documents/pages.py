@@ -23,7 +23,7 @@ def joined_pages(pages: Sequence[str]) -> str:
     for page, own in enumerate(lines):
         ends = [at for at in {0, len(own) - 1} if _margin_key(own[at], page) in running]
         body = "\n".join(line for at, line in enumerate(own) if at not in ends).strip()
-        goes_on = re.search(r"[\w,-]\Z", text) and re.match(r"[a-z\d]", body)
+        goes_on = re.match(r"[\w,-]", text[-1:]) and re.match(r"[a-z\d]", body)
         text += ("\n" if goes_on else "\n\n") + body
     text += "".join(f"\n\n{key}" for key in sorted(key for key in running if isinstance(key, str)))
     compounds = set(re.findall(r"\w+-\w+", text))
