@@ -55,7 +55,6 @@ class Course:
                 f"The documents have {self._characters:,} characters, and at most {MAX_CHARACTERS:,} can be studied. "
                 "Pass --study false to train on them as plain text."
             )
-
         self._require_distinct_documents()
 
     @staticmethod
@@ -71,6 +70,11 @@ class Course:
         seen = Counter(real_path(name) for documents in self._documents.values() for name, _ in documents)
         if repeated := [path for path, count in seen.items() if count > 1]:
             raise UserError(f"--data holds {repeated[0]} twice. To repeat a source, give it a larger --data_weights.")
+        texts = {row.get("text") for rows in self._reused.values() for _, row in rows if is_material(row)}
+        if texts and (twice := [one.file for own in self._passages.values() for one in own if one.text in texts]):
+            raise UserError(
+                f"--data holds {twice[0]}, and study material that was written from it. Give only one of the two."
+            )
 
     def _take_documents(self, number: int, splits: Splits) -> None:
         has_files = isinstance(self._sources[number], str | Path)  # a stream can be read only once
@@ -122,6 +126,7 @@ class Course:
     def _passages(self) -> dict[int, list[Passage]]:
         texts = {name: text for documents in self._documents.values() for name, text in documents}
         cut = {name: passages_of(name, text) for name, text in texts.items()}
+        _empty_copies(cut)
         titles = Counter(title for own in cut.values() for title in {passage.title for passage in own})
         for name, own in cut.items():
             if any(titles[passage.title] > 1 for passage in own) and Path(name).is_file():
@@ -188,6 +193,16 @@ class Course:
         for place, row in (*self._reused.get(source, ()), *own):
             if (isinstance(row, dict) and row.get("split") in ("test", "validation")) == is_held_out:
                 yield place, row
+
+
+def _empty_copies(documents: dict[str, list[Passage]]) -> None:
+    """A second copy of a document would train on the questions that are held out of the first."""
+    seen = set()
+    for passages in documents.values():
+        content = tuple(passage.text for passage in passages)
+        if content in seen:
+            passages.clear()
+        seen.add(content)
 
 
 def _holds_material(part: Part) -> bool:

@@ -81,6 +81,7 @@ def test_no_word_is_lost_and_no_passage_is_too_long(seed):
         ("a.md", "[Ann]: 555-1234\n\nSee __init__.py.", ["[Ann]: 555-1234.", "See __init__.py."]),
         ("a.md", "7. Open\n8. Close", ["7. Open.", "8. Close."]),
         ("a.md", "---\nowner: Ann Wu\n---\nIt is red.", ["owner: Ann Wu", "It is red."]),
+        ("a.md", "---\nweight: 12 kg\ntitle-holder: Bo\n---\nRed.", ["weight: 12 kg", "title-holder: Bo", "Red."]),
         ("a.md", "| A | B |\n| - | - |\n| x | y |\n| x | y | z |", ["A: x; B: y.", "x; y; z."]),
         ("a.md", "| | |\n|-|-|\n| Manager | Ada |\n| Room: | 12 |", ["Manager: Ada.", "Room: 12."]),
         ("a.md", "| | |\n|-|-|\n| **Zone** | **Fee** |\n| A | 5 |", ["Zone: A; Fee: 5."]),
@@ -115,9 +116,13 @@ def test_a_choice_of_the_passages_numbers_is_wrong_and_so_is_another_chinese_num
     assert is_right("二十天。", "多久？", reference, reference)
 
 
-def write_word_file(path, text):
+def word_paragraph(text):
+    return f"<w:p><w:r><w:t>{text}</w:t></w:r></w:p>"
+
+
+def write_word_file(path, content):
     schemas = "http://schemas.openxmlformats.org"
-    body = f"<w:body><w:p><w:r><w:t>{text}</w:t></w:r></w:p></w:body>"
+    body = f"<w:body>{content}</w:body>"
     with zipfile.ZipFile(path, "w") as file:
         file.writestr(
             "word/document.xml", f'<w:document xmlns:w="{schemas}/wordprocessingml/2006/main">{body}</w:document>'
@@ -134,7 +139,7 @@ def write_pdf(path, text):
 
 def test_pdf_word_and_html_are_read_like_markdown(tmp_path):
     write_pdf(tmp_path / "a.pdf", "The gate opens at 7.")
-    write_word_file(tmp_path / "b.DOCX", "Der Schlüssel hängt links.")
+    write_word_file(tmp_path / "b.DOCX", word_paragraph("Der Schlüssel hängt links."))
     (tmp_path / "c.html").write_text("<title>Café</title><script>x()</script><p>It seats <b>40</b>.</p>", "utf-8")
     for name in ("README.md", "notice_period.md", "requirements.md", "LICENSE.txt"):
         (tmp_path / name).write_text(f"This is {name[:6]}")
@@ -234,6 +239,40 @@ def test_a_web_page_is_read_without_what_surrounds_it(tmp_path):
     body = "<p>Skip</p><main><nav>Home</nav><p hidden>Cookies</p><p>It seats 40.</p></main><footer>©</footer>"
     (tmp_path / "a.html").write_text(f"<body>{body}</body>", "utf-8")
     assert [text for _, text in rows_of(open_source(tmp_path).train)] == ["It seats 40."]
+
+
+def statements_in(folder):
+    return [said for row in rows_of(open_source(folder).train) for one in passages_of(*row) for said in one.statements]
+
+
+@pytest.mark.parametrize(
+    "rows, statements",
+    [
+        (
+            ["<th>Site</th><th>Day</th><th>Fee</th>", "<td rowspan=2>Oslo</td><td>Mon</td><td>5</td>"]
+            + ["<td>Tue</td><td>6</td>", "<td>Rome</td><td colspan=2>none</td>"],
+            ["Site: Oslo; Day: Mon; Fee: 5.", "Site: Oslo; Day: Tue; Fee: 6.", "Site: Rome; Day: none; Fee: none."],
+        ),
+        (
+            ["<th colspan=3>Prices</th>", "<th rowspan=2>Item</th><th colspan=2>Fee</th>"]
+            + ["<th>net</th><th>gross</th>", "<td>Tea</td><td>4</td><td>5</td>"],
+            ["Prices.", "Item: Tea; Fee net: 4; Fee gross: 5."],
+        ),
+    ],
+)
+def test_a_merged_cell_counts_wherever_it_reaches(rows, statements, tmp_path):
+    (tmp_path / "a.html").write_text(f"<h1>T</h1><table><tr>{'</tr><tr>'.join(rows)}</tr></table>")
+    assert statements_in(tmp_path) == statements
+
+
+def test_a_merged_cell_in_word_does_too(tmp_path):
+    def row(*texts, merge=""):
+        cells = [f"<w:tc><w:tcPr>{merge * (not at)}</w:tcPr>{word_paragraph(t)}</w:tc>" for at, t in enumerate(texts)]
+        return f"<w:tr>{''.join(cells)}</w:tr>"
+
+    rows = row("Site", "Day", "Fee"), row("Oslo", "Mon", "5", merge='<w:vMerge w:val="restart"/>')
+    write_word_file(tmp_path / "a.docx", f"<w:tbl>{''.join(rows)}{row('', 'Tue', '6', merge='<w:vMerge/>')}</w:tbl>")
+    assert statements_in(tmp_path) == ["Site: Oslo; Day: Mon; Fee: 5.", "Site: Oslo; Day: Tue; Fee: 6."]
 
 
 def test_scanned_pages_are_noted_and_a_pdf_that_is_mostly_those_is_refused(tmp_path):

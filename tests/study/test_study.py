@@ -13,6 +13,7 @@ from moe_ft.data.documents.material import items_of
 from moe_ft.data.documents.passages import passages_of
 from moe_ft.data.encoder import Encoder
 from moe_ft.data.sources import rows_of
+from moe_ft.files import write_text
 from moe_ft.report.judgement import judge
 from moe_ft.retention import writer
 from moe_ft.retention.writer import Written
@@ -200,3 +201,12 @@ def test_edited_material_keeps_its_questions_held_out_wherever_it_lies(studied, 
     assert course.text == ["paris hours: hours\n\nIt opens at 5.", "rome hours: hours\n\nIt opens at 4."]
     with pytest.raises(UserError, match="twice"):
         Course([tmp_path, tmp_path / "rome/hours.md"], Encoder(tokenizer), StudySettings())
+
+
+def test_no_document_is_studied_twice(studied, pages, tokenizer, tmp_path):
+    for name in ("old/hours.md", "new/hours.md", "new/other.md"):
+        write_text(tmp_path / name, "It opens at 5.")
+    course = Course([tmp_path], Encoder(tokenizer), StudySettings())
+    assert course.text == ["hours\n\nIt opens at 5.", "other\n\nIt opens at 5."]
+    with pytest.raises(UserError, match="material that was written from it"):
+        Course([pages, studied / "private/study.jsonl"], Encoder(tokenizer), StudySettings())

@@ -2,16 +2,13 @@
 
 from functools import lru_cache
 from importlib.util import find_spec
-from io import BytesIO
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import NamedTuple
 
 from moe_ft.data.documents.pages import joined_pages
 from moe_ft.errors import UserError, first_line
 
-_CONVERTERS = {".pdf": "PdfConverter", ".docx": "DocxConverter", ".html": "HtmlConverter", ".htm": "HtmlConverter"}
-CONVERTED_TYPES = tuple(_CONVERTERS)
-_NOT_CONTENT = "nav, [role=navigation], [hidden]:not([role=tabpanel]), template, a.headerlink"
+CONVERTED_TYPES = ".pdf", ".docx", ".html", ".htm"
 
 
 def converted_text(path: Path) -> str:
@@ -31,22 +28,19 @@ class _Converted(NamedTuple):
 def _converted(path: Path) -> _Converted:
     if not find_spec("markitdown"):
         raise UserError(f"Reading {path} needs MarkItDown. Install moe_ft with its `documents` extra.")
-    if path.suffix.lower() not in _CONVERTERS:
+    if path.suffix.lower() not in CONVERTED_TYPES:
         raise UserError(f"{path}: unpack this file first.")
     return _convert(path, path.stat().st_mtime_ns)
 
 
 @lru_cache(maxsize=4096)  # a run reads its data more than once
 def _convert(path: Path, _modified: int) -> _Converted:
-    from markitdown import StreamInfo, converters
+    from moe_ft.data.documents.converters import markdown_of, scanned_pages
 
     kind = path.suffix.lower()
-    converter = getattr(converters, _CONVERTERS[kind])()
     try:
-        with path.open("rb") as file:
-            source = _main_content(file) if kind in (".html", ".htm") else file
-            result = converter.convert(source, StreamInfo(extension=kind), sup_symbol="^")
-        is_scan = _scanned(path) if kind == ".pdf" else []
+        result = markdown_of(path)
+        is_scan = scanned_pages(path) if kind == ".pdf" else []
     except Exception as error:  # each of its parsers has exceptions of its own
         raise UserError(f"Cannot read {path}, which may be damaged or encrypted: {first_line(error)}") from error
     text = (joined_pages(result.markdown.split("\f")) if kind == ".pdf" else result.markdown).strip()
@@ -55,26 +49,3 @@ def _convert(path: Path, _modified: int) -> _Converted:
         raise UserError(f"{path} holds no text{extent}. If it is a scan, run it through OCR first, or move it away.")
     has_no_title = result.title and text and not text.startswith("# ")
     return _Converted(f"# {result.title}\n\n{text}" if has_no_title else text, sum(is_scan))
-
-
-def _main_content(page: BinaryIO) -> BinaryIO:
-    from bs4 import BeautifulSoup
-
-    soup = BeautifulSoup(page.read(), "html.parser", from_encoding="utf-8")
-    for element in soup.select(_NOT_CONTENT):
-        element.extract()
-    if soup.body and (main := soup.select("main, [role=main]")):
-        soup.body.clear()
-        soup.body.extend(part for part in main if not any(parent in main for parent in part.parents))
-    return BytesIO(soup.encode())
-
-
-def _scanned(path: Path) -> list[bool]:
-    import pdfplumber
-
-    with pdfplumber.open(path) as pdf:
-        found = []
-        for page in pdf.pages:
-            found.append(bool(page.images) and not page.chars)
-            page.close()
-        return found

@@ -20,7 +20,7 @@ _CODE_OR_COMMENT = re.compile(r"(?s)(```.*?```|`[^`\n]+`)|<!--.*?-->")
 _FRONT_MATTER = re.compile(r"\A(?:---|\+\+\+) *\n((?:[\w-]+(?::| =).*\n)(?:.*\n)*?)(?:---|\+\+\+) *\n")
 _NAMED_TITLE = re.compile(r"""(?m)^title(?::| =)\s*["']?(.+?)["']?\s*$""")
 _FIELD = re.compile(r"(?m)^[^\s-].*(?:\n[\s-].*)*")  # with the lines that continue it
-_FOR_THE_SITE = re.compile(r"(title|tags|categories|keywords|draft|layout|slug|id|weight|permalink|sidebar\w*)\b")
+_FOR_THE_SITE = re.compile(r"(title|tags|categories|keywords|draft|layout|slug|permalink|sidebar\w*) ?[:=]")
 _TITLE_CHARACTERS = 60
 _SIGN_OF_A_SENTENCE = re.compile(r"[\n.!?:。！？]|\b(is|are|was|were|has|have)\b")
 
