@@ -108,7 +108,8 @@ def _tool_call(rng: Random, number: int) -> Check:
     place = rng.choice(_PLACES)
 
     def calls_it(answer: Answer) -> bool:
-        return _says(name, place)(answer) and answer.tool_call_is_valid is not False
+        echoes_the_schema = "properties" in answer.text
+        return _says(name, "town", place)(answer) and answer.tool_call_is_valid is not False and not echoes_the_schema
 
     return _check("tool calls", 48, calls_it, f"Use your tool for {place}.", tools=(tool,))
 

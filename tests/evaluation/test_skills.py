@@ -57,6 +57,11 @@ def test_more_requests_keep_the_earlier_ones_and_none_repeats():
     assert set(few) < set(many) and len(set(many)) == len(many)
 
 
+def test_repeating_a_tools_definition_is_no_call():
+    check = next(check for check in make_checks(1) if check.skill == "tool calls")
+    assert not check.passes(answer(json.dumps(check.conversation.tools) + check.conversation.turns[-1].content))
+
+
 def test_no_request_is_worded_as_replay_is():
     phrases = [one.strip().lower() for name in ("instruction", "refusal", "tool_request") for one in OPENERS[name]]
     requests = [turn.content.lower() for check in make_checks(30, INPUTS) for turn in check.conversation.turns]
