@@ -13,13 +13,13 @@ from torch import Tensor, nn
 from eval.common import GRANITE, markdown
 from eval.corpora import Corpus
 from eval.corpora.generated import generated
-from eval.documents import score
+from eval.documents import answers_of, score
 from moe_ft import MoEAdapter, MoETrainer, MoETrainingArguments, load_model
 from moe_ft.data.documents.material import items_of
 from moe_ft.engine import hardware
 from moe_ft.engine.runner import Runner
 from moe_ft.example import Example
-from moe_ft.files import write_text
+from moe_ft.files import read_json, write_json, write_text
 from moe_ft.loading import load_tokenizer
 from moe_ft.retention.teacher import Teacher
 from moe_ft.study import prompts
@@ -80,7 +80,8 @@ def main(arguments: list[str] | None = None) -> None:
         if not answers.exists():
             _train(kind, options, corpus, run)
             gc.collect()
-        table.append([name, *score(str(run), corpus, answers)])
+            write_json(answers, answers_of(str(run), corpus)["answers"])
+        table.append([name, *score(read_json(answers), corpus)])
     print(markdown(table))
 
 

@@ -18,7 +18,7 @@ from transformers import AutoModelForCausalLM
 
 from eval.common import GRANITE, markdown
 from eval.measures import ORIGINAL, Measures
-from eval.records import Records
+from eval.records import Records, add_record_flags
 from moe_ft import load_model
 from moe_ft.cli.main import main as moe_ft
 from moe_ft.engine import hardware
@@ -243,8 +243,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--skill_requests", type=int, default=12, help="Checkable requests for each skill.")
     parser.add_argument("--problems", type=int, default=200, help="Of gsm8k; 0 leaves them for later.")
     parser.add_argument("--answer_tokens", type=int, default=320, help="For each of those.")
-    parser.add_argument("--any_code", action="store_true", help="Also take records that other code made.")
-    parser.add_argument("--finished", action="store_true", help="Run nothing, and summarise what has been run.")
+    add_record_flags(parser)
     options = parser.parse_args(arguments)
     hardware.prepare_process()
     options.output_dir.mkdir(parents=True, exist_ok=True)

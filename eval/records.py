@@ -1,5 +1,6 @@
 """Keeps a benchmark's finished measurements, each under its settings and the code that made it."""
 
+import argparse
 import gc
 import hashlib
 import re
@@ -14,6 +15,11 @@ from moe_ft.engine import hardware
 from moe_ft.files import read_json, write_json
 
 _DIGITS = 8
+
+
+def add_record_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--any_code", action="store_true", help="Also take records that other code made.")
+    parser.add_argument("--finished", action="store_true", help="Run nothing, and summarise what has been run.")
 
 
 class Records:
