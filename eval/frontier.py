@@ -30,7 +30,7 @@ from moe_ft.overlay.model import identity_of
 from moe_ft.report.plots import frontier_plot
 from moe_ft.report.tables import mean
 from moe_ft.retention.job import MIN_REPLAY_TOKENS
-from moe_ft.retention.sampling import KINDS, broad_sample
+from moe_ft.retention.sampling import BARE_CALL, KINDS, broad_sample
 from moe_ft.retention.writer import Writer
 
 
@@ -152,7 +152,8 @@ class Benchmark:
             return [row for rows in sources for row in take_tokens(rows, tokens // 2)]
         base = self._base()
         writer = Writer(base, self.measures.encoder, identity_of(base.model))
-        return list(broad_sample(writer, max(tokens, MIN_REPLAY_TOKENS)).samples)
+        samples = broad_sample(writer, max(tokens, MIN_REPLAY_TOKENS)).samples
+        return [one for one in samples if one.kind != BARE_CALL]  # as labels, they would teach calls without tools
 
     def _train(self, task: str, run: Run, seed: int, folder: Path) -> dict[str, Any]:
         options, name = self.options, task.removesuffix(WHOLE)

@@ -14,6 +14,7 @@ from moe_ft.engine.hardware import put_on
 from moe_ft.engine.head import Head
 from moe_ft.engine.runner import Runner
 from moe_ft.retention.job import MIN_PASS_TOKENS, Job
+from moe_ft.retention.sampling import size_of
 from moe_ft.retention.schedule import Schedule
 from moe_ft.retention.teacher import Teacher
 from moe_ft.settings import ANCHOR_WEIGHT
@@ -35,8 +36,8 @@ class Draw:
     def __init__(self, teacher: Teacher, chosen: list[int], weight: float, device: torch.device) -> None:
         self.teacher, self.chosen, self.mine = teacher, chosen, ranks.my_share(chosen)
         self.examples = [teacher.examples[place] for place in self.mine]
-        self.label_counts = [teacher.examples[place].label_count for place in chosen]
-        self.token_weight = weight * ranks.world_size() / sum(self.label_counts)  # ranks' gradients are averaged
+        self.sizes = [size_of(teacher.examples[place]) for place in chosen]
+        self.token_weight = weight * ranks.world_size() / sum(self.sizes)  # ranks' gradients are averaged
         self.sums = torch.zeros(len(chosen), device=device)  # of each sample's KL
 
     def loss(self, batch: Batch, hidden: Tensor, head: Head) -> Tensor:
@@ -91,7 +92,7 @@ class AnchorCallback(MoECallback):
         """A step after it was measured, so that reading it does not stall the device."""
         if self.unread:
             draw, self.unread = self.unread, None
-            readings = ranks.summed(draw.sums).cpu() / torch.tensor(draw.label_counts)
+            readings = ranks.summed(draw.sums).cpu() / torch.tensor(draw.sizes)
             self.schedule.note(self.drift, dict(zip(draw.chosen, readings.tolist(), strict=True)))
 
     def store_state(self) -> None:
@@ -122,7 +123,7 @@ class AnchorCallback(MoECallback):
     def on_optimizer_step(self, *_: object, **__: object) -> None:
         if self.unread and self.state.global_step % self.period == 0:
             self.totals[0] += self.unread.sums.sum()
-            self.totals[1] += sum(example.label_count for example in self.unread.examples)
+            self.totals[1] += sum(map(size_of, self.unread.examples))
 
     def figures(self) -> dict[str, float]:
         divergence, tokens = ranks.summed(self.totals).tolist()

@@ -12,6 +12,7 @@ import numpy as np
 
 from moe_ft.data.chat.format import MARK
 from moe_ft.data.conversation import Conversation
+from moe_ft.data.encoder import Encoder
 from moe_ft.example import Example
 from moe_ft.retention.sampling import (
     KINDS,
@@ -22,13 +23,15 @@ from moe_ft.retention.sampling import (
     answer_to,
     count_of,
     samples_of,
+    start_of_an_answer,
     user,
 )
-from moe_ft.retention.writer import Ask, Writer
+from moe_ft.retention.writer import Ask, Writer, prompt_of
 
 _CHARACTERS_A_TOKEN = 4
 _OPENER_CHARACTERS = 16
 _ASK_TOKENS = 40  # the instruction and the answer
+_TEMPLATE_TOKENS = 5  # between a request and its answer
 _COMMON_OPENING = 0.3  # of the new answers
 _SAME_OPENING_SHARE = 0.5  # on top of the other near samples
 
@@ -44,6 +47,25 @@ def near_samples(writer: Writer, broad: BroadSample, inputs: Sequence[str], toke
         history = broad.exchanges[number % len(broad.exchanges)] if broad.exchanges and number % 5 == 4 else ()
         asks.append(answer_to("near", number // 2, *history, after if number % 2 else before))
     return samples_of(writer.write(asks, "Answering other requests about the new data", cache=None))
+
+
+def near_starts(encoder: Encoder, broad: BroadSample, inputs: Sequence[str], tokens: int) -> list[Sample]:
+    """Further inputs, each followed by several requests, up to where the answer begins.
+
+    That token decides whether the new task takes over, and the requests share the input's tokens.
+    """
+    starts: list[Sample] = []
+    budget = tokens * KINDS["near"][0] if count_of("near", tokens) and broad.exchanges else 0
+    instructions, exchanges = cycle(map(_about_the_above, reversed(broad.instructions))), cycle(broad.exchanges)
+    for number, text in enumerate(reversed(inputs)):
+        if budget <= 0:
+            break
+        requests = next(instructions), next(instructions), next(exchanges)[0].content
+        budget -= len("".join([text, *requests])) / _CHARACTERS_A_TOKEN + len(requests) * _TEMPLATE_TOKENS
+        for request in requests:
+            if (prompt := prompt_of(answer_to("near", 0, user(text, request)), encoder)) is not None:
+                starts.append(start_of_an_answer(prompt, "near", f"input {number}"))
+    return starts
 
 
 def same_opening_samples(writer: Writer, broad: BroadSample, new: Sequence[Example], tokens: int) -> list[Sample]:

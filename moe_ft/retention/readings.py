@@ -16,7 +16,7 @@ from moe_ft.example import Example
 from moe_ft.overlay.model import OverlayModel
 from moe_ft.retention.lora_pairs import LoraPair
 from moe_ft.retention.reading_cache import load_reading, reading_path, save_reading
-from moe_ft.retention.sampling import kind_of
+from moe_ft.retention.sampling import is_a_start, kind_of
 from moe_ft.retention.shield import Damper, InputMoments
 from moe_ft.retention.starts import answer_starts
 from moe_ft.retention.teacher import Teacher
@@ -25,6 +25,7 @@ from moe_ft.routing.capture import RouterInputs, capture_router_inputs
 
 _HELD_OUT_SHARE = 0.08
 _MAX_HELD_OUT = 48  # of a group
+_ANCHORED_CUTS = 2  # the anchor takes one in so many, since neighbouring cuts of a text say much the same
 _FEWEST_FOR_A_BUDGET = 4  # one or two samples may not move at all, or jump when a pick changes
 
 
@@ -48,7 +49,7 @@ def read_replay(
 ) -> ReplayReadings:
     """`grown` is the teacher's model, if its routers' inputs are wanted for plug-in experts. `new` is a sample of the
     new data. Given the `identity` of the teacher's weights, its reading of its own samples is cached. Given an
-    `encoder`, the shield also learns from `answer_starts`."""
+    `encoder`, the shield and the anchor also learn from `answer_starts`."""
     if len(replay) < 2:
         raise UserError("Fewer than two replay samples are left. Raise --replay_tokens, or pass --replay FILE or none.")
     held_out, (own, given, near) = _hold_out(replay, _FEWEST_FOR_A_BUDGET if has_budget else 1)
@@ -83,6 +84,8 @@ def _hold_out(replay: Sequence[Example], fewest: int) -> tuple[list[Example], li
 
     The groups are split apart from each other, so that the new data does not change which own samples are read.
     """
+    starts = [example for example in replay if is_a_start(example)]  # their KL is not that of whole answers
+    replay = [example for example in replay if not is_a_start(example)]
     groups: dict[str, list[Example]] = {"own": [], "given": [], "near": []}
     for example in sorted(replay, key=lambda example: zlib.crc32(example.ids.tobytes())):
         groups.get(kind_of(example), groups["own"]).append(example)
@@ -90,7 +93,8 @@ def _hold_out(replay: Sequence[Example], fewest: int) -> tuple[list[Example], li
     largest = int(np.argmax([len(group) for group in groups.values()]))
     counts[largest] += max(min(fewest, len(replay) // 2) - sum(counts), 0)
     splits = list(zip(groups.values(), counts, strict=True))
-    return [one for group, count in splits for one in group[:count]], [group[count:] for group, count in splits]
+    own, given, near = (group[count:] for group, count in splits)
+    return [one for group, count in splits for one in group[:count]], [own, given, near + starts]
 
 
 class _Reader:
@@ -108,19 +112,22 @@ class _Reader:
                 self.states += Teacher.record(runner or self.teacher, examples, title).states
             self.examples += examples
 
+    def starts_of(self, examples: Sequence[Example]) -> list[Example]:
+        return answer_starts(examples, self.encoder) if self.encoder else []
+
     def read_starts(self, examples: Sequence[Example]) -> None:
-        if self.encoder and (starts := answer_starts(examples, self.encoder)):
+        if starts := self.starts_of(examples):
             with self.inputs.adding(self.shielded, TokenWeights(starts, at_answers)):
-                self.teacher.run(starts, "Reading answers' starts")
+                self.states += Teacher.record(self.teacher, starts, "Reading answers' starts").states[::_ANCHORED_CUTS]
+            self.examples += starts[::_ANCHORED_CUTS]
 
     def read_first_or_recall(self, examples: Sequence[Example], identity: str) -> None:
         weights = [self.rule(example, 1).tolist() for example in examples]
         machine = dtype_of(self.teacher.model), self.teacher.device.type
-        path = reading_path(
-            examples, identity, machine, [pair.name for pair in self.shielded], weights, bool(self.encoder)
-        )
-        if saved := load_reading(path, examples, self.teacher.device):
-            self.examples, (self.states, self.inputs) = list(examples), saved
+        anchored = [*examples, *self.starts_of(examples)[::_ANCHORED_CUTS]]
+        path = reading_path(anchored, identity, machine, [pair.name for pair in self.shielded], weights)
+        if saved := load_reading(path, anchored, self.teacher.device):
+            self.examples, (self.states, self.inputs) = anchored, saved
         else:
             self.read(examples, "Reading replay")
             self.read_starts(examples)

@@ -14,13 +14,14 @@ from moe_ft.example import Example, take_tokens
 from moe_ft.overlay.model import identity_of
 from moe_ft.progress import say
 from moe_ft.retention.job import Job
-from moe_ft.retention.near import lookalike_samples, near_samples, same_opening_samples
-from moe_ft.retention.sampling import broad_sample, kind_of
+from moe_ft.retention.near import lookalike_samples, near_samples, near_starts, same_opening_samples
+from moe_ft.retention.sampling import BARE_CALL, broad_sample, kind_of
 from moe_ft.retention.selection import applies_everywhere, unlike, without_overlap
 from moe_ft.retention.writer import Writer
 
 _COMPARED_EXAMPLES, _NEAR_EXAMPLES = 512, 2048
 _KEPT_UNDER_ANY_CHANGE = "text", "tools", "refusal"
+_CALLS = "tools", BARE_CALL
 
 
 def _samples(sources: Sequence[Examples], tokens: int) -> list[Example]:
@@ -37,12 +38,13 @@ def gather_replay(model: ModelLike, job: Job, tokens: int, given: Sequence[Examp
         say("The new data answers ordinary requests, so replay leaves those to it.")
         kept = [sample for sample in kept if kind_of(sample) in _KEPT_UNDER_ANY_CHANGE]
     if any(makes_a_call(job.encoder.tokens.decode(one.ids[one.labelled])) for one in new[:_COMPARED_EXAMPLES]):
-        kept = [sample for sample in kept if kind_of(sample) != "tools"]  # the base may write its calls another way
+        kept = [sample for sample in kept if kind_of(sample) not in _CALLS]  # the base may write them another way
     left_out = len(broad.samples) - len(kept)
     if job.questions:
         kept += lookalike_samples(writer, job.questions, tokens)
     elif not is_broad:
-        kept += near_samples(writer, broad, own_inputs(new[:_NEAR_EXAMPLES], job.encoder), tokens)
+        inputs = own_inputs(new[:_NEAR_EXAMPLES], job.encoder)
+        kept += near_samples(writer, broad, inputs, tokens) + near_starts(job.encoder, broad, inputs, tokens)
         kept += same_opening_samples(writer, broad, new[:_COMPARED_EXAMPLES], tokens)
     own, earlier = (_samples(sources, tokens) for sources in (given, job.earlier_domains))
     measured = [*job.measured, *built_in_suite(job.encoder).values()]

@@ -1,8 +1,8 @@
 """The base model's own broad sample of text and conversations. It writes the requests as well as the answers."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from importlib.resources import files
 from itertools import cycle
 
@@ -11,8 +11,9 @@ import yaml
 
 from moe_ft.data.chat.format import MARK
 from moe_ft.data.conversation import Conversation, Json, Turn
+from moe_ft.data.encoder import Encoder
 from moe_ft.example import Example, repeats_itself
-from moe_ft.retention.writer import Ask, Writer, Written
+from moe_ft.retention.writer import Ask, Writer, Written, prompt_of
 
 # For each kind: its share of the tokens, and about how many one sample takes with its prompt.
 KINDS = {
@@ -26,11 +27,14 @@ KINDS = {
     "long input": (0.055, 550),
     "near": (0.23, 65),
 }
+BARE_CALL = "bare call"  # a kind that is made from the tools' samples
 # Many short samples cover more ground than a few long ones, and answers are lost at their start.
 TEXT_TOKENS, TURN_TOKENS, ANSWER_TOKENS, WHOLE_ANSWER_TOKENS = 80, 28, 24, 192
 _MIN_TEXT_TOKENS = 8
+_SIZE_OF_A_START = ANSWER_TOKENS // 3
 _LONG_INPUT_TEXTS = (6, 3, 12, 6, 24)  # later ones exist only in a large replay
 _MOST_INSTRUCTIONS = 256
+_REQUESTS_FOR_TOOLS = 5  # to one set of tools: its definitions cost far more than a call does, and are computed once
 _TOOL_WORD = re.compile(r"\b[a-z]{5,12}\b")
 OPENERS = yaml.safe_load((files("moe_ft.retention") / "openers.yaml").read_text(encoding="utf-8"))
 
@@ -38,6 +42,7 @@ OPENERS = yaml.safe_load((files("moe_ft.retention") / "openers.yaml").read_text(
 @dataclass(frozen=True, eq=False)
 class Sample(Example):
     kind: str = ""
+    stem: str = ""  # names a long beginning that it shares with other samples, which are then drawn with it
 
 
 @dataclass(frozen=True)
@@ -49,6 +54,21 @@ class BroadSample:
 
 def kind_of(example: Example) -> str:
     return example.kind if isinstance(example, Sample) else "given"
+
+
+def start_of_an_answer(prompt: np.ndarray, kind: str, stem: str) -> Sample:
+    """Its one labelled token stands for any answer: the base's prediction there is all that is used."""
+    example = Example.of([*prompt, 0], len(prompt))
+    return Sample(example.ids, example.labelled, kind=kind, stem=stem)
+
+
+def size_of(example: Example) -> int:
+    """The tokens that its KL is a mean over. A few starts alone would otherwise give a step a far larger gradient."""
+    return _SIZE_OF_A_START if is_a_start(example) else example.label_count
+
+
+def is_a_start(example: Example) -> bool:
+    return isinstance(example, Sample) and bool(example.stem) and example.label_count == 1
 
 
 def count_of(kind: str, tokens: int) -> int:
@@ -74,7 +94,8 @@ def samples_of(written: Sequence[Written]) -> list[Sample]:
         if one.ask.fills_a_turn or repeats_itself(one.tokens) or (is_text and len(one.tokens) < _MIN_TEXT_TOKENS):
             continue
         example = Example.of([*one.prompt, *one.tokens], 1 if is_text else len(one.prompt) - len(one.ask.so_far))
-        samples.append(Sample(example.ids, example.labelled, kind=one.ask.kind))
+        stem = repr(one.ask.conversation.tools) if one.ask.conversation and one.ask.conversation.tools else ""
+        samples.append(Sample(example.ids, example.labelled, kind=one.ask.kind, stem=stem))
     return samples
 
 
@@ -90,7 +111,17 @@ def broad_sample(writer: Writer, tokens: int) -> BroadSample:
     exchanges = [exchange for one in first if one.ask.kind == "request" and (exchange := _exchange(one))]
     requests = writer.write(_later_requests(exchanges, material, tokens), "Writing later turns")
     later = writer.write([answer_in_place(number, one) for number, one in enumerate(requests)], "Answering them")
-    return BroadSample(samples_of([*material, *first, *finished, *later]), instructions, exchanges)
+    bare_calls = _without_definitions([one for one in later if one.ask.kind == "tools"], writer.encoder)
+    return BroadSample(samples_of([*material, *first, *finished, *later, *bare_calls]), instructions, exchanges)
+
+
+def _without_definitions(calls: Sequence[Written], encoder: Encoder) -> Iterator[Written]:
+    """The same requests and calls. They hold a call's form for a fifth of the tokens, so the anchor sees it often."""
+    for call in calls:
+        assert call.ask.conversation
+        ask = replace(call.ask, kind=BARE_CALL, conversation=replace(call.ask.conversation, tools=()))
+        if (prompt := prompt_of(ask, encoder)) is not None:
+            yield replace(call, ask=ask, prompt=prompt)
 
 
 def _openers(name: str, count: int) -> list[str]:
@@ -149,9 +180,10 @@ def _later_requests(exchanges: Sequence[tuple[Turn, ...]], material: Sequence[Wr
         asks.append(Ask("turns", TURN_TOKENS, Conversation((*history, user(MARK))), opener))
     rng = np.random.default_rng(0)
     subjects = sorted(set(_TOOL_WORD.findall(" ".join(_texts(material, "request"))))) or ["record"]
-    for opener in _openers("tool_request", count_of("tools", tokens)):
+    for _ in range(count_of("tools", tokens)):
         tools = tuple(_tool(str(subject), rng) for subject in rng.choice(subjects, rng.integers(1, 3)))
-        asks.append(Ask("tools", TURN_TOKENS, Conversation((user(MARK),), tools), opener))
+        request = Conversation((user(MARK),), tools)
+        asks += [Ask("tools", TURN_TOKENS, request, opener) for opener in _openers("tool_request", _REQUESTS_FOR_TOOLS)]
     return asks
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from moe_ft.example import Example, shared_length
-from moe_ft.retention.sampling import kind_of
+from moe_ft.retention.sampling import Sample, kind_of
 
 _EVEN_SHARE = 0.5  # of the draws, so that drift is noticed wherever it starts
 _MOST_DRIFT = 20.0  # times the mean, so that one sample cannot take every draw
@@ -21,8 +21,9 @@ class Schedule:
         self.kinds = [kind_of(example) for example in examples]
         chats = [example.ids for example in examples if example.has_prompt][:_EXAMPLES_COMPARED]
         shared = int(np.median([shared_length(ids, chats[0]) for ids in chats])) if len(chats) > 2 else 0
-        # The tokens that a pass computes. Most conversations share a start, which it computes once.
-        self.costs = [max(len(example) - shared * example.has_prompt, example.label_count) for example in examples]
+        # Samples with the same stem are drawn together, so that a pass computes it once.
+        self.groups = _by_stem(examples)
+        self.group_costs = [_cost([examples[place] for place in group], shared) for group in self.groups]
 
     def note(self, drift: dict[str, float], readings: dict[int, float]) -> None:
         """`drift` is keyed by kinds and by samples' places."""
@@ -41,7 +42,24 @@ class Schedule:
         own = np.array([drift.get(str(place), usual) for place, usual in enumerate(of_kinds)])
         expected = np.nan_to_num((own + of_kinds) / 2, posinf=0).clip(min=1e-12)
         expected = expected.clip(max=_MOST_DRIFT * expected.mean())
-        chances = _EVEN_SHARE / len(expected) + (1 - _EVEN_SHARE) * expected / expected.sum()
+        of_groups = np.array([expected[group].mean() for group in self.groups])
+        chances = _EVEN_SHARE / len(of_groups) + (1 - _EVEN_SHARE) * of_groups / of_groups.sum()
         order = np.argsort(rng.exponential(size=len(chances)) / chances)
-        count = np.searchsorted(np.cumsum(np.take(self.costs, order)), tokens) + 1
-        return order[:count].tolist()
+        count = np.searchsorted(np.cumsum(np.take(self.group_costs, order)), tokens) + 1
+        return [place for number in order[:count] for place in self.groups[number]]
+
+
+def _by_stem(examples: Sequence[Example]) -> list[list[int]]:
+    """The places of the samples that have the same stem. Any other sample is a group by itself."""
+    groups: dict[str | int, list[int]] = {}
+    for place, example in enumerate(examples):
+        stem = example.stem if isinstance(example, Sample) else ""
+        groups.setdefault(stem or place, []).append(place)
+    return list(groups.values())
+
+
+def _cost(group: Sequence[Example], shared: int) -> int:
+    """The tokens that a pass computes. Most conversations have a `shared` start, which it computes once."""
+    first, *others = group
+    own = max(len(first) - shared * first.has_prompt, first.label_count)
+    return own + sum(len(other) - shared_length(other.ids, first.ids) for other in others)

@@ -1,4 +1,4 @@
-"""More places where an answer begins, for the shield, at a few tokens each.
+"""More places where an answer begins, for the shield and the anchor, at a few tokens each.
 
 A chat task spreads through the first token of other answers, and replay has only one of those for each conversation.
 But any text that is cut short and closed as a request gives another, and the cuts of one text share its tokens.
@@ -12,7 +12,7 @@ from moe_ft.data.chat.format import MARK
 from moe_ft.data.conversation import Conversation
 from moe_ft.data.encoder import Encoder
 from moe_ft.example import Example, shared_length
-from moe_ft.retention.sampling import kind_of, user
+from moe_ft.retention.sampling import kind_of, start_of_an_answer, user
 
 _CUT_KINDS = "text", "request", "whole answer", "refusal"  # a cut of a near sample could be the new task itself
 _MOST_TEXTS, _MOST_TOKENS, _STEP = 256, 48, 6
@@ -22,11 +22,10 @@ def answer_starts(samples: Sequence[Example], encoder: Encoder) -> list[Example]
     """Prompts, each with one labelled token that stands for any answer."""
     before, _, after = encoder.prompt_text(Conversation((user(MARK),))).partition(MARK)
     head, tail = encoder.tokens.encode(before), encoder.tokens.encode(after)
-    starts = []
-    for sample in [sample for sample in samples if kind_of(sample) in _CUT_KINDS][:_MOST_TEXTS]:
+    starts: list[Example] = []
+    for number, sample in enumerate([sample for sample in samples if kind_of(sample) in _CUT_KINDS][:_MOST_TEXTS]):
         first = shared_length(sample.ids, head)
         words = sample.ids[first : sample.last_answer.start - len(tail)] if sample.has_prompt else sample.ids[first:]
         for length in range(_STEP, min(len(words), _MOST_TOKENS), _STEP):
-            prompt = np.concatenate([head, words[:length], tail])
-            starts.append(Example.of([*prompt, 0], len(prompt)))
+            starts.append(start_of_an_answer(np.concatenate([head, words[:length], tail]), "cut", f"text {number}"))
     return starts

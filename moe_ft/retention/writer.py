@@ -72,7 +72,7 @@ class Writer:
 
     def write(self, asks: Sequence[Ask], title: str, cache: str | None = "replay") -> list[Written]:
         """Asks that the chat template refuses are left out. `cache` is a folder of the user's cache."""
-        prompts = [(ask, prompt) for ask in asks if (prompt := _prompt(ask, self.encoder)) is not None]
+        prompts = [(ask, prompt) for ask in asks if (prompt := prompt_of(ask, self.encoder)) is not None]
         written = []
         for start in range(0, len(prompts), _ASKS_IN_A_FILE):
             part = prompts[start : start + _ASKS_IN_A_FILE]
@@ -127,7 +127,8 @@ class Writer:
         return {*self._stops, *self.encoder.tokenizer.get_added_vocab().values(), *breaks}
 
 
-def _prompt(ask: Ask, encoder: Encoder) -> np.ndarray | None:
+def prompt_of(ask: Ask, encoder: Encoder) -> np.ndarray | None:
+    """None if the chat template refuses it."""
     if ask.conversation is None:
         return np.array([*encoder.tokens.opening, *encoder.tokens.encode(ask.opener)], np.int64)
     try:

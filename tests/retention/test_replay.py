@@ -1,5 +1,6 @@
 """What the base writes for replay, and how often the anchor looks at each part of it."""
 
+from collections import Counter
 from functools import partial
 
 import numpy as np
@@ -18,7 +19,7 @@ from moe_ft.retention.lora_pairs import lora_pairs
 from moe_ft.retention.near import same_opening_samples
 from moe_ft.retention.readings import read_replay
 from moe_ft.retention.replay import gather_replay
-from moe_ft.retention.sampling import KINDS, Sample, answer_to, broad_sample, samples_of, user
+from moe_ft.retention.sampling import BARE_CALL, KINDS, Sample, answer_to, broad_sample, is_a_start, samples_of, user
 from moe_ft.retention.schedule import Schedule
 from moe_ft.retention.shield import Damper
 from moe_ft.retention.starts import answer_starts
@@ -53,13 +54,16 @@ def test_every_kind_is_written_and_only_answers_carry_loss(tokenizer, tmp_path, 
     broad_sample(Writer(Runner(tiny_model()), encoder, "unused"), 6000)
     files = len(list(tmp_path.rglob("*.json")))
     replay = gather_replay(tiny_model(), Job(encoder.load(rows), encoder), 6000)
-    prompts = {kind: [] for kind in KINDS}
+    prompts = {kind: [] for kind in (*KINDS, BARE_CALL)}
     for sample in replay:
         prompts[sample.kind].append(tokenizer.decode(sample.ids[~sample.labelled]))
     assert all(prompts.values()) and len(list(tmp_path.rglob("*.json"))) == 2 * files  # none for near replay
     assert all(prompt.count("<|user|>") > 1 for prompt in prompts["turns"])
     assert all("<|system|>" in prompt for prompt in prompts["system"])
     assert len({prompt.partition("<|user|>")[0] for prompt in prompts["tools"]}) > 1
+    assert all(any(whole.endswith(bare) and whole != bare for whole in prompts["tools"]) for bare in prompts[BARE_CALL])
+    starts = Counter(sample.stem for sample in replay if is_a_start(sample))
+    assert len(starts) > 3 and set(starts.values()) == {3}
     assert {prompt.endswith("THINK") for prompt in prompts["request"]} == {True, False}
     assert all(any(str(7**n) in p for n in range(20, 60)) and "Sort:" not in p for p in prompts["near"])
 
@@ -90,7 +94,7 @@ def test_a_change_that_is_wanted_everywhere_is_not_fought(tokenizer):
     assert {"near", "request", "turns"} <= set(narrow) and set(broad) <= {"tools", "refusal"}
     assert "near" in conversations(ordinary, answer="spam")
     calls = conversations([str(7**n) for n in range(20, 60)], answer='<tool_call>{"name": "count"}')
-    assert set(narrow) - set(calls) == {"tools"}
+    assert set(narrow) - set(calls) == {"tools", BARE_CALL}
 
 
 @pytest.mark.parametrize(
@@ -113,6 +117,15 @@ def test_samples_that_have_drifted_come_up_more_often_and_none_is_starved():
     counts = np.bincount(np.concatenate(draws))
     assert {len(set(draw)) for draw in draws} == {2} and counts.min() > 5
     assert counts[31:].mean() > 3 * counts[1:30].mean()
+
+
+def test_calls_to_the_same_tools_are_drawn_together_and_pay_for_the_definitions_once():
+    ids = [np.array([*[50 + place % 2] * 40, place, 1]) for place in range(6)]
+    calls = [Sample(own, np.arange(42) > 40, kind="tools", stem="fg"[place % 2]) for place, own in enumerate(ids)]
+    schedule = Schedule([*calls, *(Sample(np.arange(9) + n, np.arange(9) > 5, kind="request") for n in range(9))])
+    draws = {tuple(schedule.draw({}, 1, np.random.default_rng(step))) for step in range(200)}
+    assert draws == {(0, 2, 4), (1, 3, 5), *((place,) for place in range(6, 15))}
+    assert schedule.group_costs[:3] == [42 + 2 + 2, 42 + 2 + 2, 9]
 
 
 def test_the_first_tokens_of_each_answer_count_most():
@@ -183,6 +196,10 @@ def test_starts_are_read_only_for_chat_data_that_leaves_other_answers_alone(new_
     )
     name = lora_pairs(adapter)[0].name
     assert torch.equal(reading(encoder=encoder).dampers[name].variances, reading().dampers[name].variances) != is_read
+    for _ in ("read", "recalled"):
+        anchor = reading(encoder=encoder, identity=f"{kind} {new_start}").anchor
+        assert any(map(is_a_start, anchor.examples)) == is_read
+        assert anchor.mean_divergence(Runner.base_of(adapter)) < 1e-5  # each sample has its own states
 
 
 def test_other_answers_are_made_to_begin_as_most_new_ones_do(tokenizer):
