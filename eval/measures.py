@@ -11,6 +11,7 @@ from moe_ft.data.examples import Examples
 from moe_ft.data.inputs import own_inputs
 from moe_ft.data.suite import built_in_suite
 from moe_ft.engine.runner import Runner
+from moe_ft.engine.state import set_token_budget
 from moe_ft.evaluation.answers import generate_answers, split_example
 from moe_ft.evaluation.comparison import compare
 from moe_ft.evaluation.forgetting import learning_figures
@@ -22,6 +23,7 @@ from moe_ft.retention.teacher import Teacher
 ORIGINAL = ("wikitext2", "gsm8k", "humaneval")
 _PASSAGE_TOKENS = 160
 _FIRST_TOKENS = 64
+_SOLVING_BUDGET = 8192  # room for all 200 problems in one batch, which a CPU decodes a third faster
 _NUMBER = re.compile(r"-?\d+(?:\.\d+)?")
 
 
@@ -73,6 +75,7 @@ class Measures:
     def gsm8k(self, runner: Runner) -> list[bool]:
         """Whether each greedy answer's last number is the reference's."""
         prompts, references = zip(*map(split_example, self.rows("gsm8k", "test")[: self.options.problems]), strict=True)
+        set_token_budget(runner.model, _SOLVING_BUDGET)
         answers = generate_answers(runner, self.encoder, prompts, self.options.answer_tokens)
         wanted = [final_number(self.encoder.tokens.decode(tokens, skip_special_tokens=True)) for tokens in references]
         return [final_number(answer.text) == number for answer, number in zip(answers, wanted, strict=True)]
