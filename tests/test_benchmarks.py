@@ -16,7 +16,9 @@ from tests.conftest import QUICK, overlay
 from tests.tiny import chat_rows, save_tiny, tiny_model, write_rows
 
 
-def test_the_speed_benchmark_compares_like_with_like(tmp_path):
+def test_the_speed_benchmark_compares_like_with_like(tmp_path, monkeypatch):
+    monkeypatch.setattr(speed.hardware, "default_dtype", lambda _: torch.float32)  # bfloat16 would round the loss
+
     def result(contender, rate):
         options = Namespace(layers=None, steps=4, chat_batch=8, learning_rate=rate)
         return speed.work(options, "tiny:chat", contender, str(tmp_path))

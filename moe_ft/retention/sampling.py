@@ -56,6 +56,15 @@ def kind_of(example: Example) -> str:
     return example.kind if isinstance(example, Sample) else "given"
 
 
+def places_by_stem(examples: Sequence[Example]) -> list[list[int]]:
+    """The places of the samples that have the same stem. Any other sample is a group by itself."""
+    groups: dict[str | int, list[int]] = {}
+    for place, example in enumerate(examples):
+        stem = example.stem if isinstance(example, Sample) else ""
+        groups.setdefault(stem or place, []).append(place)
+    return list(groups.values())
+
+
 def start_of_an_answer(prompt: np.ndarray, kind: str, stem: str) -> Sample:
     """Its one labelled token stands for any answer: the base's prediction there is all that is used."""
     example = Example.of([*prompt, 0], len(prompt))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from moe_ft.example import Example, shared_length
-from moe_ft.retention.sampling import Sample, kind_of
+from moe_ft.retention.sampling import kind_of, places_by_stem
 
 _EVEN_SHARE = 0.5  # of the draws, so that drift is noticed wherever it starts
 _MOST_DRIFT = 20.0  # times the mean, so that one sample cannot take every draw
@@ -22,7 +22,7 @@ class Schedule:
         chats = [example.ids for example in examples if example.has_prompt][:_EXAMPLES_COMPARED]
         shared = int(np.median([shared_length(ids, chats[0]) for ids in chats])) if len(chats) > 2 else 0
         # Samples with the same stem are drawn together, so that a pass computes it once.
-        self.groups = _by_stem(examples)
+        self.groups = places_by_stem(examples)
         self.group_costs = [_cost([examples[place] for place in group], shared) for group in self.groups]
 
     def note(self, drift: dict[str, float], readings: dict[int, float]) -> None:
@@ -47,15 +47,6 @@ class Schedule:
         order = np.argsort(rng.exponential(size=len(chances)) / chances)
         count = np.searchsorted(np.cumsum(np.take(self.group_costs, order)), tokens) + 1
         return [place for number in order[:count] for place in self.groups[number]]
-
-
-def _by_stem(examples: Sequence[Example]) -> list[list[int]]:
-    """The places of the samples that have the same stem. Any other sample is a group by itself."""
-    groups: dict[str | int, list[int]] = {}
-    for place, example in enumerate(examples):
-        stem = example.stem if isinstance(example, Sample) else ""
-        groups.setdefault(stem or place, []).append(place)
-    return list(groups.values())
 
 
 def _cost(group: Sequence[Example], shared: int) -> int:

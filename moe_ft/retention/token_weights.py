@@ -9,7 +9,7 @@ from torch import Tensor
 
 from moe_ft.engine.batch import Batch
 from moe_ft.example import Example, shared_length
-from moe_ft.retention.sampling import kind_of
+from moe_ft.retention.sampling import kind_of, places_by_stem
 
 # Most attention lands on a text's first token, and a shared prefix is in every conversation, so an update that reads
 # those would reach all text.
@@ -57,15 +57,22 @@ def aimed_at(example: Example, common: int) -> np.ndarray:
 
 
 class TokenWeights:
-    """An example's common start is its first token, or what it shares with several others in any batch."""
+    """An example's common start is its first token, or what it shares with several others in any batch.
+
+    Samples with one stem count as one, or each set of tools would weigh as much as the system prompt.
+    """
 
     def __init__(self, examples: Sequence[Example], rule: Rule) -> None:
-        ordered = sorted(examples, key=lambda example: example.ids.astype(">u4").tobytes())
+        groups = [[examples[place] for place in places] for places in places_by_stem(examples)]
+        groups.sort(key=lambda group: group[0].ids.astype(">u4").tobytes())
+        ordered = [group[0] for group in groups]
         lengths = np.ones(len(ordered), int)
         for start in range(len(ordered) - _COMMON_USES + 1):
             alike = slice(start, start + _COMMON_USES)
             lengths[alike] = lengths[alike].clip(min=shared_length(ordered[start].ids, ordered[alike][-1].ids))
-        self._common = {example.ids.tobytes(): length for example, length in zip(ordered, lengths, strict=True)}
+        self._common = {
+            example.ids.tobytes(): length for group, length in zip(groups, lengths, strict=True) for example in group
+        }
         self._rule = rule
         self._latest: tuple[Batch, Tensor] | None = None
 

@@ -153,7 +153,8 @@ assert main(["push", "{tmp_path / "model/checkpoint-2"}", "--to", "model", "--fo
 trainer.push_to_hub(revision="final")
 with adapter.disabled():
     torch.testing.assert_close(logits(AutoModelForCausalLM.from_pretrained("owner/model")), logits(adapter.model))
-torch.testing.assert_close(logits(MoEAdapter.from_pretrained("owner/model").model), logits(adapter.model))
+latest = MoEAdapter.from_pretrained("owner/model", dtype=torch.float32)
+torch.testing.assert_close(logits(latest.model), logits(adapter.model))
 """)
     files = hub.repos["owner/model"]
     assert published.items() <= files.items() and hub.commits == 4

@@ -24,7 +24,7 @@ from moe_ft.retention.schedule import Schedule
 from moe_ft.retention.shield import Damper
 from moe_ft.retention.starts import answer_starts
 from moe_ft.retention.teacher import Teacher
-from moe_ft.retention.token_weights import aimed_at, at_answers, importance_for
+from moe_ft.retention.token_weights import TokenWeights, aimed_at, at_answers, importance_for, uncommon
 from moe_ft.retention.writer import Writer
 from tests.tiny import chat_rows, tiny_model, tiny_tokenizer
 
@@ -126,6 +126,13 @@ def test_calls_to_the_same_tools_are_drawn_together_and_pay_for_the_definitions_
     draws = {tuple(schedule.draw({}, 1, np.random.default_rng(step))) for step in range(200)}
     assert draws == {(0, 2, 4), (1, 3, 5), *((place,) for place in range(6, 15))}
     assert schedule.group_costs[:3] == [42 + 2 + 2, 42 + 2 + 2, 9]
+
+
+@pytest.mark.parametrize("stem, is_common", [("", True), ("one set of tools", False)])
+def test_what_only_one_stem_shares_is_no_common_start(stem, is_common):
+    samples = [Sample(np.array([*range(3, 13), 20 + n, 1]), np.arange(12) > 10, stem=stem) for n in range(5)]
+    weights = TokenWeights(samples, uncommon).of(Runner(tiny_model()).batch(samples))
+    assert weights.sum() == 5 * (2 if is_common else 11)
 
 
 def test_the_first_tokens_of_each_answer_count_most():

@@ -6,6 +6,7 @@ import shutil
 
 import numpy as np
 import pytest
+import torch
 
 from moe_ft import MoEAdapter, MoETrainer, MoETrainingArguments, UserError, load_model
 from moe_ft.data.documents.judging import REFUSAL
@@ -147,7 +148,7 @@ def test_a_resume_keeps_its_material_and_notices_other_documents(
 def test_python_trains_the_same_and_writes_nothing_twice(studied, pages, base, train, tmp_path, monkeypatch):
     monkeypatch.delattr(writer, "generate")
     train(tmp_path / "command", FLAGS, "--report false", data=pages)
-    adapter = MoEAdapter(load_model(base)).add_lora()
+    adapter = MoEAdapter(load_model(base, torch.float32)).add_lora()
     args = MoETrainingArguments(str(tmp_path / "python"), max_steps=6, study_questions=12, replay_tokens=700)
     trainer = MoETrainer(adapter.model, args, pages, processing_class=tiny_tokenizer())
     trainer.train()
