@@ -9,6 +9,7 @@ from moe_ft import ranks
 from moe_ft.engine.hardware import for_linear_algebra
 
 SKETCH_WIDTH = 1024  # twice the axes that are wanted of it
+_WIDEST_IN_FLOAT64 = 256
 _SPARE_AXES, _ITERATIONS = 16, 4
 
 
@@ -39,17 +40,20 @@ class SecondMoments:
 
     @classmethod
     def empty(cls, width: int, device: torch.device) -> SecondMoments:
-        return cls(torch.zeros(width, min(width, SKETCH_WIDTH), device=device))
+        sums = torch.zeros(width, min(width, SKETCH_WIDTH), device=device)
+        # In float32, the order of the rows moves the weakest axes by about 1e-4. Only small sums can afford better.
+        return cls(sums.double() if sums.is_cpu and width <= _WIDEST_IN_FLOAT64 else sums)
 
     def add(self, rows: Tensor) -> None:
-        rows = rows.detach().float()
+        rows = rows.detach().to(self.sums.dtype)
         self.sums.addmm_(rows.T, rows if self.is_exact else rows @ _probes(rows.shape[1], rows.device))
 
     def spectrum(self) -> tuple[Tensor, Tensor]:
         """Rising variances and their axes, over the rows of all ranks."""
         sums = for_linear_algebra(ranks.summed(self.sums))
         if self.is_exact:
-            return torch.linalg.eigh(sums)
+            variances, axes = torch.linalg.eigh(sums)
+            return variances.float(), axes.float()
         sums = sums.double()
         sizes, turns = torch.linalg.eigh(_probes(len(sums), sums.device).double().T @ sums)
         factor = sums @ turns / sizes.clamp(min=1e-7 * sizes[-1] + 1e-30).sqrt()  # factor @ factor.T is about X^T X

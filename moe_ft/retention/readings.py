@@ -71,8 +71,7 @@ def read_replay(
     elif identity and own and ranks.world_size() == 1:
         reader.read_first_or_recall(own, identity)
     else:
-        given = own + given
-        reader.read_starts(own)
+        reader.read_own(own)
     reader.read(given + near, "Reading replay")
     judge = Teacher.record(teacher, held_out)
     anchor = Teacher(reader.examples, reader.states, judge.head)
@@ -121,6 +120,11 @@ class _Reader:
                 self.states += Teacher.record(self.teacher, starts, "Reading answers' starts").states[::_ANCHORED_CUTS]
             self.examples += starts[::_ANCHORED_CUTS]
 
+    def read_own(self, examples: Sequence[Example]) -> None:
+        """In one order with and without the cache, since the anchor draws samples by their places."""
+        self.read(examples, "Reading replay")
+        self.read_starts(examples)
+
     def read_first_or_recall(self, examples: Sequence[Example], identity: str) -> None:
         weights = [self.rule(example, 1).tolist() for example in examples]
         machine = dtype_of(self.teacher.model), self.teacher.device.type
@@ -129,6 +133,5 @@ class _Reader:
         if saved := load_reading(path, anchored, self.teacher.device):
             self.examples, (self.states, self.inputs) = anchored, saved
         else:
-            self.read(examples, "Reading replay")
-            self.read_starts(examples)
+            self.read_own(examples)
             save_reading(path, self.states, self.inputs)

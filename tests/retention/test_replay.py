@@ -206,6 +206,8 @@ def test_starts_are_read_only_for_chat_data_that_leaves_other_answers_alone(new_
     for _ in ("read", "recalled"):
         anchor = reading(encoder=encoder, identity=f"{kind} {new_start}").anchor
         assert any(map(is_a_start, anchor.examples)) == is_read
+        uncached = reading(encoder=encoder).anchor.examples
+        assert [one.ids.tolist() for one in anchor.examples] == [one.ids.tolist() for one in uncached]
         assert anchor.mean_divergence(Runner.base_of(adapter)) < 1e-5  # each sample has its own states
 
 
