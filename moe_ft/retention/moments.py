@@ -46,7 +46,7 @@ class SecondMoments:
 
     def add(self, rows: Tensor) -> None:
         rows = rows.detach().to(self.sums.dtype)
-        self.sums.addmm_(rows.T, rows if self.is_exact else rows @ _probes(rows.shape[1], rows.device))
+        self.sums.addmm_(rows.T, rows if self.is_exact else rows @ _probes(rows.shape[1], rows.device).to(rows))
 
     def spectrum(self) -> tuple[Tensor, Tensor]:
         """Rising variances and their axes, over the rows of all ranks."""
