@@ -18,6 +18,8 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from moe_ft import ranks
+
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
@@ -242,3 +244,4 @@ def prepare_process() -> None:
         if not has_gpu():
             os.environ["ACCELERATE_USE_CPU"] = "true"
         PartialState(cpu=not has_gpu())
+        ranks.barrier()  # a rank that refused its flags at once would cut off those that are still joining

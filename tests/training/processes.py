@@ -3,9 +3,10 @@
 import gc
 import multiprocessing
 import os
-import socket
 import sys
 from contextlib import contextmanager
+
+from torch.distributed import TCPStore
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _PRELOADED = """moe_ft.cli.train moe_ft.workflows.train moe_ft.training.preference matplotlib.backends.backend_agg
@@ -28,14 +29,9 @@ def _command(arguments, environment, log, prepare):
 @contextmanager
 def started(arguments, log, ranks=1, prepare=None):
     """Run `moe-ft ARGUMENTS` on each rank, with the environment that torchrun would give. `prepare` runs first."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        shared = {
-            "MASTER_ADDR": "127.0.0.1",
-            "MASTER_PORT": probe.getsockname()[1],
-            "WORLD_SIZE": ranks,
-            "LOCAL_WORLD_SIZE": ranks,
-        }
+    shared = {"WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
+    store = TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)  # like torchrun's, it outlives each rank
+    shared |= {"MASTER_ADDR": store.host, "MASTER_PORT": store.port, "TORCHELASTIC_USE_AGENT_STORE": True}
     processes = []
     for rank in range(ranks):
         own = (
