@@ -32,6 +32,7 @@ from moe_ft.study.author import Author, questions_wanted
 MAX_CHARACTERS = 50_000_000
 _CHARACTERS_A_STATEMENT = 90
 _WORK_OF_A_QUESTION = 110  # with its answer, and its share of the passage and the restatement
+_NAMES_LISTED = 8
 _ROWS_SEARCHED = 200  # of each file, for material
 
 
@@ -43,6 +44,7 @@ class Course:
         self._sources: list[Source | Splits] = list(sources)
         self._documents: dict[int, list[tuple[str, str]]] = {}  # for each source: names and texts
         self._reused: dict[int, list[Row]] = {}  # for each source: material that was given as data
+        self._copies: list[str] = []  # names; known once the documents are cut into passages
         for number, source in enumerate(sources):
             if isinstance(source, str | Path) or (settings.study == "true" and not isinstance(source, Examples)):
                 self._take_documents(number, self._open(source))
@@ -94,8 +96,8 @@ class Course:
         if any(text.strip() for _, text in documents):
             self._documents[number] = documents
         if number in self._documents or number in self._reused:
-            blank = [Path(name).name for name, text in documents if not text.strip()]
-            notes = splits.notes + Counter({f"documents without text: {', '.join(blank[:8])}": len(blank)})
+            blank = [name for name, text in documents if not text.strip()]
+            notes = splits.notes + Counter({f"documents without text: {_listed(blank)}": len(blank)})
             self._sources[number] = replace(splits, train=others, notes=notes, trains_whole=True)
         else:
             self._sources[number] = replace(splits, train=others) if not documents else splits
@@ -126,7 +128,8 @@ class Course:
     def _passages(self) -> dict[int, list[Passage]]:
         texts = {name: text for documents in self._documents.values() for name, text in documents}
         cut = {name: passages_of(name, text) for name, text in texts.items()}
-        _empty_copies(cut)
+        self._copies = _copies_among(cut)
+        cut |= {name: [] for name in self._copies}
         titles = Counter(title for own in cut.values() for title in {passage.title for passage in own})
         for name, own in cut.items():
             if any(titles[passage.title] > 1 for passage in own) and Path(name).is_file():
@@ -169,7 +172,8 @@ class Course:
             f"{duration(seconds)}. --study_questions sets the amount, and --study false trains on the text alone."
         )
         self.rows = self._as_rows(self._author.write(Writer(base, self.encoder, identity_of(model))))
-        self.notes = +self._author.notes
+        copies = {f"copies of another document, which are left out: {_listed(self._copies)}": len(self._copies)}
+        self.notes = self._author.notes + Counter(copies)
 
     def sources(self, holds_out: bool) -> list[Source | Splits]:
         """With the material in the place of the documents."""
@@ -195,14 +199,19 @@ class Course:
                 yield place, row
 
 
-def _empty_copies(documents: dict[str, list[Passage]]) -> None:
+def _copies_among(documents: dict[str, list[Passage]]) -> list[str]:
     """A second copy of a document would train on the questions that are held out of the first."""
-    seen = set()
-    for passages in documents.values():
+    seen, copies = set[tuple[str, ...]](), []
+    for name, passages in documents.items():
         content = tuple(passage.text for passage in passages)
-        if content in seen:
-            passages.clear()
+        if content and content in seen:
+            copies.append(name)
         seen.add(content)
+    return copies
+
+
+def _listed(paths: Sequence[str]) -> str:
+    return ", ".join(Path(path).name for path in paths[:_NAMES_LISTED])
 
 
 def _holds_material(part: Part) -> bool:

@@ -204,10 +204,12 @@ def test_edited_material_keeps_its_questions_held_out_wherever_it_lies(studied, 
         Course([tmp_path, tmp_path / "rome/hours.md"], Encoder(tokenizer), StudySettings())
 
 
-def test_no_document_is_studied_twice(studied, pages, tokenizer, tmp_path):
+def test_no_document_is_studied_twice(studied, pages, base, tokenizer, tmp_path):
     for name in ("old/hours.md", "new/hours.md", "new/other.md"):
         write_text(tmp_path / name, "It opens at 5.")
-    course = Course([tmp_path], Encoder(tokenizer), StudySettings())
+    course = Course([tmp_path], Encoder(tokenizer), StudySettings(study_questions=2))
     assert course.text == ["hours\n\nIt opens at 5.", "other\n\nIt opens at 5."]
+    course.write(MoEAdapter(load_model(base, torch.float32)))
+    assert course.notes["copies of another document, which are left out: hours.md"] == 1
     with pytest.raises(UserError, match="material that was written from it"):
         Course([pages, studied / "private/study.jsonl"], Encoder(tokenizer), StudySettings())
