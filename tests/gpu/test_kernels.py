@@ -2,6 +2,7 @@
 
 import importlib.util
 import itertools
+import re
 
 import pytest
 import torch
@@ -92,6 +93,16 @@ def test_the_product(form, dtype, loads, rank, backward, monkeypatch):
         assert_close(actual, expected, atol=tolerance, rtol=tolerance, equal_nan=True)
 
 
+@pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.parametrize("form, inputs", [("int8", 72), ("nf4", 192), ("fp8", 160), ("mxfp4", 160)])
+def test_codes_in_several_blocks_of_which_the_last_is_partial(form, inputs, backward, monkeypatch):
+    arguments, on_dense_matrices = product_arguments(
+        form, torch.float32, [97, 0, 1], backward, outputs=136, inputs=inputs
+    )
+    actual = launched_product(own_copy_of_the_kernels(monkeypatch, True), arguments)
+    assert_close(actual, stand_ins.product(*on_dense_matrices), atol=1e-3, rtol=1e-4, equal_nan=True)
+
+
 @pytest.mark.parametrize("height, width", [(4, 150), (140, 8)])
 def test_the_outer_product(height, width, monkeypatch):
     torch.manual_seed(0)
@@ -135,6 +146,8 @@ def test_they_build_once_for_all_row_counts_and_fit_the_card(capability, form, b
     assert [len(builder.built) for builder in builders] == [1, 1]
     for built in itertools.chain(*(builder.built.values() for builder in builders)):
         assert built.metadata.shared <= SHARED_MEMORY[capability] and "mma" in built.asm["ptx"]
+    (product,) = builders[0].built.values()
+    assert len(re.findall(r"ld\.global(?:\.\w+)*\.b8", product.asm["ptx"])) < 16  # as many as a thread has weights
 
 
 @pytest.mark.cuda

@@ -46,26 +46,42 @@ def _weights(
     scales,
     scale_strides,
     table,
-    outputs,
-    inputs,
-    mask,
+    first_output,
+    first_input,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    ALL_OUTPUTS: tl.constexpr,
+    ALL_INPUTS: tl.constexpr,
     BITS: tl.constexpr,
     SCALE_ROWS: tl.constexpr,
     SCALE_COLUMNS: tl.constexpr,
     HIGH_FIRST: tl.constexpr,
 ):
-    """Entries of one expert's matrix. `BITS` is 0 if they are stored as floats."""
-    if BITS == 0:
-        values = tl.load(matrix + outputs * strides[1] + inputs * strides[2], mask, other=0.0)
-    else:
-        codes = tl.load(matrix + outputs * strides[1] + inputs // (8 // BITS) * strides[2], mask, other=0).to(tl.int32)
+    """An (OUTPUTS, INPUTS) block of one expert's matrix. `BITS` is 0 if it is stored as floats.
+
+    Each byte and each scale is read once, in wide loads, and not once for each weight.
+    """
+    IN_A_BYTE: tl.constexpr = 2 if BITS == 4 else 1
+    outputs = first_output + tl.arange(0, OUTPUTS)[:, None]
+    is_output = outputs < ALL_OUTPUTS
+    places = first_input // IN_A_BYTE + tl.arange(0, INPUTS // IN_A_BYTE)[None, :]
+    is_stored = is_output & (places < ALL_INPUTS // IN_A_BYTE)
+    values = tl.load(matrix + outputs * strides[1] + places * strides[2], is_stored, other=0)
+    if BITS > 0:
+        codes = values.to(tl.int32)
         if BITS == 4:
-            codes = (codes >> (((inputs + HIGH_FIRST) % 2) * 4)) & 15
-        places = outputs // SCALE_ROWS * scale_strides[1] + inputs // SCALE_COLUMNS * scale_strides[2]
-        factors = tl.load(scales + places, mask, other=0).to(tl.float32)
+            codes = tl.join(codes >> 4, codes & 15) if HIGH_FIRST else tl.join(codes & 15, codes >> 4)
+        # The most inputs that are sure to share a scale: the largest power of two that divides both.
+        RUN: tl.constexpr = (INPUTS | SCALE_COLUMNS) & -(INPUTS | SCALE_COLUMNS)
+        runs = first_input + tl.arange(0, INPUTS // RUN)[None, :] * RUN
+        at = outputs // SCALE_ROWS * scale_strides[1] + runs // SCALE_COLUMNS * scale_strides[2]
+        factors = tl.load(scales + at, is_output & (runs < ALL_INPUTS), other=0).to(tl.float32)
         if scales.dtype.element_ty == tl.uint8:  # a biased exponent
             factors = tl.exp2(factors - 127)
-        values = tl.where(mask, tl.load(table + codes) * factors, 0.0)
+        # A load of `table + codes` would be a trip to memory for each weight, where this reads shared memory.
+        unscaled = tl.gather(tl.load(table + tl.arange(0, 1 << BITS)), tl.reshape(codes, (OUTPUTS * INPUTS,)), 0)
+        scaled = tl.reshape(unscaled, (OUTPUTS, INPUTS // RUN, RUN)) * factors[:, :, None]
+        values = tl.reshape(scaled, (OUTPUTS, INPUTS))
     return values
 
 
@@ -121,14 +137,17 @@ def _product(
         depths = offset + tl.arange(0, DEPTH)
         x = tl.load(rows + sources * LENGTH + depths[None, :], is_live & (depths[None, :] < LENGTH), other=0.0)
         down = depths[:, None]
-        outputs = down if BACKWARD else columns
-        inputs = columns if BACKWARD else down
-        mask = (down < LENGTH) & (columns < WIDTH)
-        weights = _weights(
-            matrix, strides, own_scales, scale_strides, table, outputs, inputs, mask,
-            BITS, SCALE_ROWS, SCALE_COLUMNS, HIGH_FIRST,
-        )  # fmt: skip
-        total = tl.dot(x, weights.to(dtype), total)
+        if BACKWARD:
+            weights = _weights(
+                matrix, strides, own_scales, scale_strides, table, offset, column_block * COLUMNS,
+                DEPTH, COLUMNS, LENGTH, WIDTH, BITS, SCALE_ROWS, SCALE_COLUMNS, HIGH_FIRST,
+            ).to(dtype)  # fmt: skip
+        else:
+            weights = _weights(
+                matrix, strides, own_scales, scale_strides, table, column_block * COLUMNS, offset,
+                COLUMNS, DEPTH, WIDTH, LENGTH, BITS, SCALE_ROWS, SCALE_COLUMNS, HIGH_FIRST,
+            ).to(dtype).T  # fmt: skip
+        total = tl.dot(x, weights, total)
         if RANK > 0:
             at = expert * first_strides[0] + ranks[None, :] * first_strides[1] + down * first_strides[2]
             factor = tl.load(first + at, (down < LENGTH) & (ranks[None, :] < RANK), other=0.0)
