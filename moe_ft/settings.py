@@ -147,7 +147,9 @@ class RunSettings(EvalSettings, SourceSettings, LoadSettings):
     top_p: float = option(0.2, "`experts` trains the experts that make up this share in each layer.")
     expert_score: str = option("picks", "What that share is of.", "picks", "gate")
     experts: list[str] = option([], "The experts to train instead, as LAYER:ID,ID, or ID,ID for every layer.")
-    new_experts: int | None = option(None, "Plug-in experts to add to each layer; by default up to a multiple of 4.")
+    new_experts: int | None = option(
+        None, "Plug-in experts to add to each layer; by default 2, or more to make the total a multiple of 4."
+    )
     last_layers: int = option(2, "How many layers `last` trains.")
     keep_expert_count: bool = option(False, "Refuse a method that would add experts.")
     domain_name: str | None = option(None, "This domain's name in later runs' reports; by default the run folder's.")

@@ -64,6 +64,8 @@ def test_a_flag_that_cannot_act_is_refused(flag, others, cause, refused_early):
         "--method lora --lora_top_p 0.5 --expert_score gate --keep_expert_count",
         "--method full --lora_rank 8 --shield false",
         "--method plugin --balance switch",
+        "--new_experts 2 --balance switch --router_z_loss 0.1",
+        "--push_to_hub --hub_model_id owner/tuned --hub_format peft",
         "--replay none --anchor_weight 0 --report false --sample_answers 0",
         "--report false --eval_data test.jsonl --eval_strategy epoch",
         "--logging_strategy no --logging_steps 5 --eval_strategy steps",

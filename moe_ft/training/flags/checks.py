@@ -11,6 +11,7 @@ from moe_ft.progress import say
 from moe_ft.settings import LoadSettings, RunSettings
 from moe_ft.training.arguments import MoETrainingArguments
 from moe_ft.training.batches import batches_per_epoch
+from moe_ft.training.configure import method_of
 from moe_ft.training.flags import rules as flag_rules
 from moe_ft.training.flags import trials
 from moe_ft.training.flags.idle import changed_values, refuse_idle
@@ -33,7 +34,8 @@ def check_combinations(settings: RunSettings, args: MoETrainingArguments) -> Non
     """The part of `check_flags` that holds on any machine, which is all that `plan` can judge."""
     if settings.sharded and (settings.quantize or settings.tasks or args.fp16):
         raise UserError("--quantize, --tasks and --fp16 do not work on a sharded model. Drop them, or use DDP.")
-    if args.push_to_hub and args.hub_format == "peft" and (settings.method != "lora" or settings.router == "train"):
+    is_lora_alone = method_of(settings) == "lora" and settings.router != "train"
+    if args.push_to_hub and args.hub_format == "peft" and not is_lora_alone:
         raise UserError("--hub_format peft needs --method lora with frozen routers.")
     _check_router_controls(settings, args)
     notes = refuse_idle(flag_rules.run_rules(settings, args), changed_values(settings, args), args.recorded_flags)
@@ -96,7 +98,7 @@ def check_processes(settings: LoadSettings) -> None:
 
 
 def _check_router_controls(settings: RunSettings, args: MoETrainingArguments) -> None:
-    methods = set(settings.method.split("+"))
+    methods = set(method_of(settings).split("+"))
     needing_routers = ["router_unfreeze_at", "router_freeze_at", "router_learning_rate", "revive_experts"]
     if "plugin" not in methods:  # whose new router rows train anyway
         needing_routers += ["router_z_loss"] if args.balance == "bias" else ["balance", "router_z_loss"]
