@@ -25,11 +25,9 @@ QUICK = " ".join([_QUICK_ALWAYS, _QUICK_REPLAY, _QUICK_REPORT])  # for a default
 QUICK_DEMO = "--study_questions 8 --max_steps 2 --replay_tokens 500"
 
 
-def pytest_collection_finish():
-    gc.freeze()  # or each collection of garbage, of which Trainer asks for several, would walk all of torch again
-
-
 def pytest_runtest_setup(item):
+    gc.collect()
+    gc.freeze()  # or each collection of garbage, of which Trainer asks for several, would walk all of torch again
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs CUDA")
 

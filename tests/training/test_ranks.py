@@ -35,6 +35,7 @@ def on_two_ranks(route, model, data, folder, *flags, batch=4):
     ],
 )
 def test_two_ranks_give_the_result_of_one(route, flags, base, data, train, tmp_path):
+    flags += " --sample_answers 0"  # they take a third of the time, and the test of warm-up writes some
     one, two = train(tmp_path / "one", FLAGS, flags), on_two_ranks(route, base, data, tmp_path / "two", flags)
     assert_close(overlay(tmp_path / "two"), overlay(tmp_path / "one"), atol=1e-4, rtol=1e-3)
     assert two["training"]["tokens"] == one["training"]["tokens"]
