@@ -44,7 +44,6 @@ class Course:
         self._sources: list[Source | Splits] = list(sources)
         self._documents: dict[int, list[tuple[str, str]]] = {}  # for each source: names and texts
         self._reused: dict[int, list[Row]] = {}  # for each source: material that was given as data
-        self._copies: list[str] = []  # names; known once the documents are cut into passages
         for number, source in enumerate(sources):
             if isinstance(source, str | Path) or (settings.study == "true" and not isinstance(source, Examples)):
                 self._take_documents(number, self._open(source))
@@ -124,12 +123,19 @@ class Course:
         note = f"documents that training will study, writing about {count:,} questions; --study false trains their text"
         return {note: sum(map(len, self._documents.values()))} if self._documents else {}
 
+    @property
+    def _texts(self) -> dict[str, str]:
+        return {name: text for documents in self._documents.values() for name, text in documents}
+
+    @cached_property
+    def _cut_documents(self) -> dict[str, list[Passage]]:
+        return {name: passages_of(name, text) for name, text in self._texts.items()}
+
     @cached_property
     def _passages(self) -> dict[int, list[Passage]]:
-        texts = {name: text for documents in self._documents.values() for name, text in documents}
-        cut = {name: passages_of(name, text) for name, text in texts.items()}
-        self._copies = _copies_among(cut)
-        cut |= {name: [] for name in self._copies}
+        texts, cut = self._texts, dict(self._cut_documents)
+        for name in _copies_among(cut):
+            cut[name] = []
         titles = Counter(title for own in cut.values() for title in {passage.title for passage in own})
         for name, own in cut.items():
             if any(titles[passage.title] > 1 for passage in own) and Path(name).is_file():
@@ -172,8 +178,9 @@ class Course:
             f"{duration(seconds)}. --study_questions sets the amount, and --study false trains on the text alone."
         )
         self.rows = self._as_rows(self._author.write(Writer(base, self.encoder, identity_of(model))))
-        copies = {f"copies of another document, which are left out: {_listed(self._copies)}": len(self._copies)}
-        self.notes = self._author.notes + Counter(copies)
+        copies = _copies_among(self._cut_documents)
+        left_out = Counter({f"copies of another document, which are left out: {_listed(copies)}": len(copies)})
+        self.notes = self._author.notes + left_out
 
     def sources(self, holds_out: bool) -> list[Source | Splits]:
         """With the material in the place of the documents."""
