@@ -7,6 +7,7 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 import argparse
 import gc
 import json
+from collections import Counter
 
 import pytest
 import torch
@@ -23,6 +24,16 @@ _QUICK_WARM_UP = "--warm_up_tokens 300"
 _QUICK_REPORT = "--eval_tokens 100 --sample_answers 1 --skill_requests 0"
 QUICK = " ".join([_QUICK_ALWAYS, _QUICK_REPLAY, _QUICK_REPORT])  # for a default run
 QUICK_DEMO = "--study_questions 8 --max_steps 2 --replay_tokens 500"
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m selects
+def pytest_collection_modifyitems(items):
+    cases = Counter()
+    for item in items:
+        if thinned := item.get_closest_marker("thinned"):
+            if cases[item.function] % thinned.args[0]:
+                item.add_marker("exhaustive")
+            cases[item.function] += 1
 
 
 def pytest_runtest_setup(item):

@@ -28,6 +28,7 @@ def test_the_speed_benchmark_compares_like_with_like(tmp_path, monkeypatch):
     assert abs(ours["loss"] - theirs["loss"]) < 0.01 * abs(ours["loss"] - untrained["loss"])
 
 
+@pytest.mark.exhaustive
 def test_the_speed_benchmark_prints_a_row_for_each_contender(capsys):
     speed.main(["--cases", "tiny:chat", "--contenders", "lora", "--steps", "2"])
     assert re.search(r"\| tiny:chat \| lora \| \d+ \|", capsys.readouterr().out)
@@ -63,6 +64,7 @@ def test_gsm8k_goes_by_the_last_number():
     assert final_number("9 * 2 = $<<9*2=18>>18.\n#### 1,800") == final_number("So 3 boxes cost $1800.00.") == 1800
 
 
+@pytest.mark.exhaustive
 def test_the_sequence_reports_each_task(base, tmp_path, capsys):
     for seed, task in enumerate(frontier.TASKS):
         (tmp_path / task).mkdir()
@@ -88,6 +90,7 @@ def test_the_timed_evaluation_gives_the_plain_loops_figure(base, capsys):
 
 
 @pytest.mark.parametrize("name", STUDIES)
+@pytest.mark.exhaustive
 def test_a_study_writes_its_table_and_plot(name, tmp_path):
     data = write_rows(tmp_path / "rows.jsonl", chat_rows(400))
     study(f"{name} --data {data} --steps 1 --seeds 1 --output_dir {tmp_path}".split())
@@ -117,6 +120,7 @@ def test_a_generated_page_answers_its_questions_and_reciting_it_is_wrong():
         assert documents.is_right(question, sentence, corpus) and not documents.is_right(question, page, corpus)
 
 
+@pytest.mark.exhaustive
 def test_the_documents_benchmark_follows_the_first_set_through_three(base, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(documents, "_ANSWER_TOKENS", 4)
     flags = f"--output_dir {tmp_path} --model {base} --pages 3 --corpora generated --runs sequence"
@@ -127,6 +131,7 @@ def test_the_documents_benchmark_follows_the_first_set_through_three(base, tmp_p
     assert "| generated | first set, after set 3 | 0/6 | 1/1 |" in capsys.readouterr().out
 
 
+@pytest.mark.exhaustive
 def test_distillation_has_a_teacher_for_the_written_questions(base, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(documents, "_ANSWER_TOKENS", 2)
     distillation.main(f"--output_dir {tmp_path} --model {base} --pages 1 --questions 3".split())
@@ -135,6 +140,7 @@ def test_distillation_has_a_teacher_for_the_written_questions(base, tmp_path, ca
     assert max((written[name] - distilled[name]).abs().max() for name in written) > 1e-4
 
 
+@pytest.mark.exhaustive
 def test_a_change_that_is_wanted_everywhere_is_counted_in_other_requests(tmp_path, capsys):
     model = tiny_model()
     for layer in model.model.layers:  # without attention, luck does not decide whether the greeting generalises

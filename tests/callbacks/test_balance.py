@@ -47,6 +47,7 @@ def router_gradient(model, folder, balance, kind="Trainer", **settings):
 
 
 @pytest.mark.parametrize("strategy, weight", [("switch", 1), ("kl", 1), ("dynamic", 1), ("bias", 0.02)])
+@pytest.mark.thinned(3)
 def test_a_collapsed_router_rebalances(strategy, weight, tmp_path):
     def imbalance(*balance):
         adapter = MoEAdapter(collapsed("glm4_moe" if strategy == "bias" else "granitemoe")).unfreeze_routers()

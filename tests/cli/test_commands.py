@@ -137,6 +137,7 @@ def test_the_demo(base, tmp_path, capsys):
 
 
 @pytest.mark.parametrize("command", ["", *COMMANDS])
+@pytest.mark.thinned(4)
 def test_help_needs_no_torch(command):
     script = "import sys, runpy; sys.modules['torch'] = None; runpy.run_module('moe_ft', run_name='__main__')"
     result = subprocess.run([sys.executable, "-c", script, *command.split(), "--help"], capture_output=True, text=True)

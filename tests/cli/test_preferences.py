@@ -65,6 +65,7 @@ def test_dpo_after_a_run_starts_from_a_margin_of_zero(finished_run, pairs, train
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.thinned(2)
 def test_a_killed_dpo_run_ends_like_an_unbroken_one(ranks, base, pairs, tmp_path):
     def command(name, *more):
         return train_flags(base, pairs, tmp_path / name, "--method lora+plugin --report false --save_steps 2", *more)

@@ -250,6 +250,7 @@ def random_conversation(rng, rounds, before_calls):
 
 
 @pytest.mark.parametrize("name", [name for name in NAMES if not name.endswith("_training")])
+@pytest.mark.thinned(3)
 def test_long_conversations_come_out_as_if_every_prompt_were_rendered_whole(name, monkeypatch):
     calls_stand_alone = name in ("llama3_1", "llama3_2", "mistral_7b_v0_3", "mistral_nemo")
     tokenizer = tokenizer_for(name)
@@ -271,6 +272,7 @@ def test_a_template_that_numbers_its_turns_is_rendered_whole():
 
 @pytest.mark.parametrize("name", ["qwen2_5", "qwen3", "gptoss", "gemma4_v10", "glm4moe", "mistral_nemo"])
 @pytest.mark.parametrize("agent", [False, True])
+@pytest.mark.thinned(3)
 def test_work_is_linear_in_turns(name, agent, monkeypatch):
     tokenizer, work = tokenizer_for(name), Counter()
     render = tokenizer.apply_chat_template

@@ -33,6 +33,7 @@ CLOSE = {"atol": 2e-4, "rtol": 1e-3}
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.thinned(5)
 def test_train_save_reload_merge_and_export_agree(family, tmp_path, tokenizer):
     base = save_tiny(tmp_path / "base", family)
     model = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)

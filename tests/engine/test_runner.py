@@ -31,6 +31,7 @@ def batched_losses(runner, examples):
 
 @pytest.mark.parametrize("seed", range(6))
 @pytest.mark.parametrize("family", ["granitemoe", "gemma4_text", "jamba"])
+@pytest.mark.thinned(4)
 def test_packing_splitting_and_checkpointing_keep_the_gradient(family, seed, monkeypatch):
     monkeypatch.setitem(hardware._PROFILES, "cpu", replace(hardware.HOST, chunk_logits=1))
     use_tiles(monkeypatch, tiles.GroupedTile if seed >= 4 else tiles.ExpertTile)

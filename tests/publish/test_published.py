@@ -85,6 +85,7 @@ def assert_draft_layer_is_like_the_others(folder):
 
 
 @pytest.mark.parametrize("name", PUBLISHED)
+@pytest.mark.thinned(4)
 def test_a_hub_id_trains_with_the_defaults_and_exports_whole(name, published, hub, train, tmp_path):
     source, run, to = published(name), tmp_path / "run", tmp_path / "export"
     hub.repos["maker/model"] = files_of(source) | {"consolidated.00.pt": b"never fetched"}
@@ -103,6 +104,7 @@ def test_a_hub_id_trains_with_the_defaults_and_exports_whole(name, published, hu
 
 
 @pytest.mark.parametrize("name", sorted(set(PUBLISHED) - {"qwen3_6_fp8"}))  # FP8 needs a GPU in stock transformers
+@pytest.mark.thinned(5)
 def test_the_cards_class_grows_and_gives_an_adapter_that_peft_loads_on_it(name, published, tmp_path):
     source = published(name)
     tokenizer = load_tokenizer(source, trust_remote_code=True)

@@ -37,6 +37,7 @@ def outcome(trainer):
 
 
 @pytest.mark.parametrize("add", [MoEAdapter.add_lora, MoEAdapter.train_layers, MoEAdapter.train_everything])
+@pytest.mark.thinned(3)
 def test_the_anchor(add, skilled, tmp_path):
     def run(**settings):
         adapter = add(MoEAdapter(load_model(skilled, torch.float32)))
@@ -63,6 +64,7 @@ def test_the_shield(skilled, tmp_path):
         {"target_modules": ["v_proj"], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]},
     ],
 )
+@pytest.mark.thinned(2)
 def test_both_work_on_a_peft_model(targets, skilled, tmp_path):
     def run(**options):
         return sum(run_with(seed, **options) for seed in range(3))

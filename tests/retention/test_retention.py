@@ -84,6 +84,7 @@ def test_the_budget_is_kept(train, skilled, tmp_path):
 
 
 @pytest.mark.parametrize("method", ["lora", "plugin", "full"])
+@pytest.mark.thinned(3)
 def test_an_update_is_scaled_back_where_steering_is_not_enough(method, train, skilled, tmp_path, capsys):
     flags = f"--method {method} --max_steps 2 --learning_rate 3e-2 --max_forgetting"
     free = train(tmp_path / "free", flags, "100", model=skilled)

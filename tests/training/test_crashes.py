@@ -36,6 +36,7 @@ kill_at = partial(partial, faults.signal_at, signal.SIGKILL)
         ("--method lora+plugin --ep_size 2", 2, kill_at(3)),
     ],
 )
+@pytest.mark.thinned(3)
 def test_a_killed_run_ends_like_an_unbroken_one(flags, ranks, fault, base, data, tmp_path):
     def command(name, *more):
         return train_flags(base, data, tmp_path / name, FLAGS, flags, *more)

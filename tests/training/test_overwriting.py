@@ -155,6 +155,7 @@ def test_the_users_model_and_data_may_lie_in_the_folder(old, base, data, train):
         (faults.diverge, 2, 1),
     ],
 )
+@pytest.mark.thinned(2)
 def test_the_old_result_outlives_a_broken_overwrite(fault, status, ranks, old, base, data, tmp_path):
     before, log = contents(old), tmp_path / "log"
     run(train_flags(base, data, old, PLAIN, OVERWRITE), log, ranks, fault, status)

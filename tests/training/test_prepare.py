@@ -18,6 +18,7 @@ QUIET = {"save_strategy": "no", "disable_tqdm": True}
 
 @pytest.mark.parametrize("method", ["lora", "plugin", "lora+plugin"])
 @pytest.mark.parametrize("replay_tokens", [900, None])
+@pytest.mark.thinned(5)
 def test_every_way_in_ends_with_the_same_tensors(method, replay_tokens, base, data, tokenizer, tmp_path, monkeypatch):
     monkeypatch.setattr(job_module, "MIN_REPLAY_TOKENS", 500)
     monkeypatch.setattr(job_module, "_REPLAY_SHARE", 2.0)  # so that even this run's replay outgrows the least

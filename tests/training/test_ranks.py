@@ -34,6 +34,7 @@ def on_two_ranks(route, model, data, folder, *flags, batch=4):
         "--method last --top_1_until 1",
     ],
 )
+@pytest.mark.thinned(4)
 def test_two_ranks_give_the_result_of_one(route, flags, base, data, train, tmp_path):
     flags += " --sample_answers 0"  # they take a third of the time, and the test of warm-up writes some
     one, two = train(tmp_path / "one", FLAGS, flags), on_two_ranks(route, base, data, tmp_path / "two", flags)
@@ -47,6 +48,7 @@ def test_two_ranks_give_the_result_of_one(route, flags, base, data, train, tmp_p
 
 
 @pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.thinned(3)
 def test_warm_up_sampling_and_export_on_two_ranks(route, train, tmp_path, monkeypatch):
     base, flags = save_tiny(tmp_path / "base", "deepseek_v3"), "--method plugin"
     data = write_rows(tmp_path / "digits.jsonl", [{"text": str(7**power)} for power in range(20, 60)])
@@ -82,6 +84,7 @@ def test_combinations_that_cannot_work_are_refused(base, data, tmp_path):
     )
 
 
+@pytest.mark.exhaustive
 def test_torchrun(base, data, train, tmp_path):
     flags = FLAGS, "--replay none --report false"
     launcher = [

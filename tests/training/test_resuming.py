@@ -151,6 +151,7 @@ def test_an_unfinished_format_1_run_resumes(unfinished, whole, train):
 
 
 @pytest.mark.parametrize("harm", [truncate, lambda file: file.unlink()], ids=["truncated", "missing"])
+@pytest.mark.thinned(2)
 def test_a_damaged_checkpoint_gives_way(harm, unfinished, whole, train, tmp_path, capsys):
     names = sorted(contents(unfinished / "checkpoint-6"))
     assert len(names) == 6
