@@ -13,9 +13,11 @@ from moe_ft.example import Example
 from moe_ft.overlay.model import overlay_model_of
 from moe_ft.retention.lora_pairs import LoraPair, lora_pairs
 from moe_ft.retention.shield import Damper, capture_lora_inputs, held_still
+from moe_ft.retention.sink import exposed_sink_layers
 
 AIMING_TOKENS = 1536
 _INPUT_RATE = 0.5  # A starts well aimed, and the optimiser's noise would blur it
+_SINK_RATE = 0.25  # at 0 they would learn nothing of a new language's words
 
 
 class ShieldCallback(MoECallback):
@@ -40,6 +42,9 @@ class ShieldCallback(MoECallback):
         held = {pair.name: pair for pair in held_still(pairs, [pair.name for pair in pairs if pair.name in dampers])}
         learning = {pair.name: pair for pair in pairs if pair.name in dampers and pair.name not in held}
         self.damped = [(pair.a, dampers[name]) for name, pair in learning.items()]
+        sink_layers = exposed_sink_layers(Runner.base_of(self.model), sample)
+        early = {module for layer in sink_layers for module in layer.modules()}
+        self.slowed = [tensor for pair in learning.values() if pair.reader in early for tensor in (pair.a, pair.b)]
         self._hold(held)
         if not any(pair.b.any() for pair in pairs):  # then A can be redrawn without any effect
             self._aim(learning, dampers, sample)
@@ -69,6 +74,7 @@ class ShieldCallback(MoECallback):
     @torch.no_grad()
     def on_pre_optimizer_step(self, *_: object, **__: object) -> None:
         self.before = [a.clone() for a, _ in self.damped]
+        self.slowed_before = [tensor.clone() for tensor in self.slowed]
         for tensor in self.held:
             tensor.grad = None
         for a, damper in self.damped:
@@ -79,4 +85,6 @@ class ShieldCallback(MoECallback):
     def on_optimizer_step(self, *_: object, **__: object) -> None:
         for (a, damper), before in zip(self.damped, self.before, strict=True):
             a.copy_(before + _INPUT_RATE * damper(a - before))
-        self.before = []
+        for tensor, before in zip(self.slowed, self.slowed_before, strict=True):
+            tensor.lerp_(before, 1 - _SINK_RATE)
+        self.before, self.slowed_before = [], []

@@ -23,15 +23,14 @@ Rule = Callable[[Example, int], np.ndarray]  # given the length of the example's
 
 
 def importance_for(new: Sequence[Example]) -> Rule:
-    """Replay counts most at the kind of place where the `new` data has its loss."""
-    forms = {example.has_prompt for example in new}
-    return partial(_importance, True in forms, ANSWER_WEIGHT if len(forms) > 1 else 1.0)
+    """Replay counts most where answers begin, and its plain text counts more if the `new` data has some."""
+    return partial(_importance, 1.0 if all(example.has_prompt for example in new) else ANSWER_WEIGHT)
 
 
-def _importance(stresses_answers: bool, text_weight: float, example: Example, common: int) -> np.ndarray:
+def _importance(text_weight: float, example: Example, common: int) -> np.ndarray:
     # Near replay holds the new data's own inputs, which the update must stay free to read.
     weights = np.full(len(example), float(kind_of(example) != "near") if example.has_prompt else text_weight)
-    if example.has_prompt and stresses_answers:
+    if example.has_prompt:
         predictors = np.flatnonzero(example.labelled) - 1
         weights[max(predictors[0] - _LEAD_TOKENS, 0) : predictors[0]] = LEAD_WEIGHT
         weights[predictors] = ANSWER_WEIGHT + (OPENING_WEIGHT - ANSWER_WEIGHT) * 0.5**example.answer_offsets
@@ -41,7 +40,7 @@ def _importance(stresses_answers: bool, text_weight: float, example: Example, co
 
 def at_answers(example: Example, common: int) -> np.ndarray:
     """For an answer's start alone, whose request has been counted elsewhere."""
-    weights = _importance(True, 0.0, example, 0)
+    weights = _importance(0.0, example, 0)
     weights[: max(example.last_answer.start - 1 - _LEAD_TOKENS, 0)] = weights[-1] = 0
     return weights
 

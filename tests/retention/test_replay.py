@@ -173,12 +173,13 @@ def test_an_earlier_domain_is_replayed_though_its_held_out_rows_have_the_same_an
     assert sum(not isinstance(sample, Sample) for sample in gather_replay(tiny_model(), job, 500)) == 3
 
 
-def test_the_shield_stresses_the_places_where_the_new_data_has_its_loss():
+def test_the_shield_stresses_answers_starts_and_the_kind_of_text_that_is_trained():
     chat, text = Example.of(range(12), start=9), Example.of(range(12))
     for_chat, for_text, for_both = map(importance_for, ([chat], [text], [chat, text]))
     assert for_chat(chat, 2).tolist() == [30, 30, 1, 1, 8, 8, 8, 8, 30, 16.5, 9.75, 1]
-    assert for_text(chat, 1).tolist() == for_text(text, 1).tolist() == for_chat(text, 1).tolist() == [30, *[1] * 11]
-    assert for_both(text, 1).tolist() == [30, *[3] * 11] and for_both(chat, 2).tolist() == for_chat(chat, 2).tolist()
+    assert for_chat(text, 1).tolist() == [30, *[1] * 11]
+    for rule in (for_text, for_both):
+        assert rule(text, 1).tolist() == [30, *[3] * 11] and rule(chat, 2).tolist() == for_chat(chat, 2).tolist()
 
 
 def test_cut_texts_and_requests_give_more_starts_of_answers(tokenizer):
