@@ -9,7 +9,7 @@ from moe_ft.callbacks.base import MoECallback
 from moe_ft.callbacks.own_replay import own_replay
 from moe_ft.engine.runner import Runner
 from moe_ft.errors import UserError
-from moe_ft.example import Example
+from moe_ft.example import Example, take_tokens
 from moe_ft.overlay.model import overlay_model_of
 from moe_ft.retention.lora_pairs import LoraPair, lora_pairs
 from moe_ft.retention.shield import Damper, capture_lora_inputs, held_still
@@ -38,7 +38,7 @@ class ShieldCallback(MoECallback):
             raise UserError("The shield acts on LoRA, and this model has none that trains.")
         if dampers is None:
             job, readings = own_replay(self)
-            dampers, sample = readings.dampers, job.sample(AIMING_TOKENS)
+            dampers, sample = readings.dampers, job.some_examples
         held = {pair.name: pair for pair in held_still(pairs, [pair.name for pair in pairs if pair.name in dampers])}
         learning = {pair.name: pair for pair in pairs if pair.name in dampers and pair.name not in held}
         self.damped = [(pair.a, dampers[name]) for name, pair in learning.items()]
@@ -47,7 +47,7 @@ class ShieldCallback(MoECallback):
         self.slowed = [tensor for pair in learning.values() if pair.reader in early for tensor in (pair.a, pair.b)]
         self._hold(held)
         if not any(pair.b.any() for pair in pairs):  # then A can be redrawn without any effect
-            self._aim(learning, dampers, sample)
+            self._aim(learning, dampers, take_tokens(sample, AIMING_TOKENS))
 
     def _hold(self, pairs: Mapping[str, LoraPair]) -> None:
         self.held = [tensor for pair in pairs.values() for tensor in (pair.a, pair.b)]

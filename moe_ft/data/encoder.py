@@ -10,6 +10,7 @@ from typing import TypedDict, Unpack
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
+from moe_ft.data.chat.exchanges import Exchange
 from moe_ft.data.chat.format import ChatFormat, any_of
 from moe_ft.data.chat.renderer import Renderer
 from moe_ft.data.chat.transcript import Transcript
@@ -84,7 +85,11 @@ class Encoder:
         """What the model is given to answer `conversation`, as `tokens.encode` takes it."""
         context = (replace(turn, learn=False) for turn in conversation.turns)
         answered = replace(conversation, turns=(*context, Turn("assistant", "Answer")))
-        return self._renderer.exchanges(answered, Counter())[0].added
+        return self.first_exchange(answered).added
+
+    def first_exchange(self, conversation: Conversation) -> Exchange:
+        """The first answer that is trained and its prompt, as text."""
+        return self._renderer.exchanges(conversation, Counter())[0]
 
     def require_named_columns(self) -> None:
         """Call this once the data that the column flags are for has been loaded."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from torch.utils.data import Dataset
 from transformers import PreTrainedTokenizerBase, TrainingArguments
@@ -11,6 +12,7 @@ from moe_ft.data.examples import Examples
 from moe_ft.data.foreign import Collator, sample_examples
 from moe_ft.errors import UserError
 from moe_ft.example import Example, shared_length, take_tokens
+from moe_ft.retention.answers import labelled_at_answers
 
 MIN_REPLAY_TOKENS, MAX_REPLAY_TOKENS = 10_000, 500_000
 _REPLAY_SHARE = 0.04
@@ -18,6 +20,7 @@ _REPLAY_SHARE = 0.04
 ANCHOR_SHARE, _SHORT_RUN_ANCHOR_TOKENS = 0.15, 10_000
 MIN_PASS_TOKENS = 192  # below this a pass costs more in reading weights than in arithmetic
 _PREFIX_SAMPLE = 64
+_JUDGED_SAMPLE, _MOST_JUDGED_TOKENS = 2048, 1_000_000
 _PROBE_SHARE, _FEWEST_PROBE_EXAMPLES, _MOST_PROBE_TOKENS = 0.15, 8, 65_536
 
 
@@ -55,7 +58,7 @@ class Job:
     @property
     def tokens(self) -> int:
         """About how many the run will compute, once the start that all examples share is left out."""
-        sample = self.some_examples
+        sample = self.examples.shuffled()[:_PREFIX_SAMPLE]
         shared = min(shared_length(example.ids, sample[0].ids) for example in sample) if len(sample) > 1 else 0
         rows = self.steps * min(self.rows_per_step, self.examples.row_count)
         return int(rows * max(self.examples.row_lengths.mean() - shared, 1))
@@ -70,9 +73,11 @@ class Job:
         wanted = max(self.tokens / 2, self.steps * MIN_PASS_TOKENS)  # a pass at every step
         return max(ANCHOR_SHARE * self.tokens, min(_SHORT_RUN_ANCHOR_TOKENS, wanted))
 
-    @property
+    @cached_property
     def some_examples(self) -> Examples:
-        return self.examples.shuffled()[:_PREFIX_SAMPLE]
+        """What retention judges the new data by."""
+        sample = take_tokens(self.examples.shuffled()[:_JUDGED_SAMPLE], _MOST_JUDGED_TOKENS)
+        return Examples.store(labelled_at_answers(sample, self.encoder))
 
     def probe(self, passes: int) -> list[Example]:
         """Held-out rows, or else training rows, that are cheap to measure `passes` times."""

@@ -14,6 +14,7 @@ from moe_ft.data.chat.format import MARK
 from moe_ft.data.conversation import Conversation
 from moe_ft.data.encoder import Encoder
 from moe_ft.example import Example
+from moe_ft.retention.answers import opening_symbols
 from moe_ft.retention.sampling import (
     KINDS,
     TURN_TOKENS,
@@ -73,10 +74,8 @@ def same_opening_samples(writer: Writer, broad: BroadSample, new: Sequence[Examp
 
     A task whose answers are all JSON would otherwise put its own keys after every opening brace.
     """
-    firsts = Counter(int(example.ids[example.last_answer.start]) for example in new if example.has_prompt)
-    common = [token for token, count in firsts.items() if count >= _COMMON_OPENING * firsts.total()]
-    texts = [writer.encoder.tokens.decode([token], skip_special_tokens=True) for token in common]
-    openers = [text for text in texts if text.strip() and not text.strip()[0].isalnum()]  # a format, not a word
+    symbols = Counter(opening_symbols(new, writer.encoder))
+    openers = [symbol for symbol, count in symbols.items() if symbol and count >= _COMMON_OPENING * symbols.total()]
     count = round(tokens * _SAME_OPENING_SHARE * KINDS["near"][0] / _ASK_TOKENS)
     pairs = zip(range(count), cycle(broad.exchanges), cycle(openers))
     asks = [replace(answer_to("near", 0, exchange[0]), opener=opener) for _, exchange, opener in pairs]

@@ -19,7 +19,7 @@ from moe_ft.retention.sampling import BARE_CALL, broad_sample, kind_of
 from moe_ft.retention.selection import applies_everywhere, unlike, without_overlap
 from moe_ft.retention.writer import Writer
 
-_COMPARED_EXAMPLES, _NEAR_EXAMPLES = 512, 2048
+_COMPARED_EXAMPLES = 512
 _KEPT_UNDER_ANY_CHANGE = "text", "tools", "refusal"
 _CALLS = "tools", BARE_CALL
 
@@ -30,22 +30,24 @@ def _samples(sources: Sequence[Examples], tokens: int) -> list[Example]:
 
 def gather_replay(model: ModelLike, job: Job, tokens: int, given: Sequence[Examples] = ()) -> list[Example]:
     """`given` is added as it is, up to `tokens` from each source. Nothing that is measured, or in the suite, stays."""
-    writer, new = Writer(Runner.base_of(model), job.encoder, identity_of(model)), job.examples.shuffled()
+    writer, new = Writer(Runner.base_of(model), job.encoder, identity_of(model)), job.some_examples
     broad = broad_sample(writer, tokens)
     kept = unlike(broad.samples, new[:_COMPARED_EXAMPLES])
     is_broad = not job.questions and applies_everywhere(broad.samples, new[:_COMPARED_EXAMPLES])
     if is_broad:
         say("The new data answers ordinary requests, so replay leaves those to it.")
         kept = [sample for sample in kept if kind_of(sample) in _KEPT_UNDER_ANY_CHANGE]
-    if any(makes_a_call(job.encoder.tokens.decode(one.ids[one.labelled])) for one in new[:_COMPARED_EXAMPLES]):
+    calls_tools = any(makes_a_call(job.encoder.tokens.decode(e.ids[e.labelled])) for e in new[:_COMPARED_EXAMPLES])
+    if calls_tools:
         kept = [sample for sample in kept if kind_of(sample) not in _CALLS]  # the base may write them another way
     left_out = len(broad.samples) - len(kept)
     if job.questions:
         kept += lookalike_samples(writer, job.questions, tokens)
     elif not is_broad:
-        inputs = own_inputs(new[:_NEAR_EXAMPLES], job.encoder)
+        inputs = own_inputs(new, job.encoder)
         kept += near_samples(writer, broad, inputs, tokens) + near_starts(job.encoder, broad, inputs, tokens)
-        kept += same_opening_samples(writer, broad, new[:_COMPARED_EXAMPLES], tokens)
+        if not calls_tools:
+            kept += same_opening_samples(writer, broad, new[:_COMPARED_EXAMPLES], tokens)
     own, earlier = (_samples(sources, tokens) for sources in (given, job.earlier_domains))
     measured = [*job.measured, *built_in_suite(job.encoder).values()]
     replay = without_overlap(kept + own, chain(*measured, *job.earlier_tests))

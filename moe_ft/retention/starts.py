@@ -8,11 +8,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from moe_ft.data.chat.format import MARK
-from moe_ft.data.conversation import Conversation
 from moe_ft.data.encoder import Encoder
 from moe_ft.example import Example, shared_length
-from moe_ft.retention.sampling import kind_of, start_of_an_answer, user
+from moe_ft.retention.answers import around_a_request
+from moe_ft.retention.sampling import kind_of, start_of_an_answer
 
 _CUT_KINDS = "text", "request", "whole answer", "refusal"  # a cut of a near sample could be the new task itself
 _MOST_TEXTS, _MOST_TOKENS, _STEP = 256, 48, 6
@@ -20,8 +19,7 @@ _MOST_TEXTS, _MOST_TOKENS, _STEP = 256, 48, 6
 
 def answer_starts(samples: Sequence[Example], encoder: Encoder) -> list[Example]:
     """Prompts, each with one labelled token that stands for any answer."""
-    before, _, after = encoder.prompt_text(Conversation((user(MARK),))).partition(MARK)
-    head, tail = encoder.tokens.encode(before), encoder.tokens.encode(after)
+    head, tail = map(encoder.tokens.encode, around_a_request(encoder))
     starts: list[Example] = []
     for number, sample in enumerate([sample for sample in samples if kind_of(sample) in _CUT_KINDS][:_MOST_TEXTS]):
         first = shared_length(sample.ids, head)

@@ -14,7 +14,6 @@ from moe_ft import compat
 from moe_ft.callbacks import AnchorCallback, ForgettingBudgetCallback, ShieldCallback, SilenceCallback
 from moe_ft.callbacks.base import MoECallback, PreparedCallback
 from moe_ft.callbacks.best_step import CHECKS
-from moe_ft.callbacks.shield import AIMING_TOKENS
 from moe_ft.data.examples import Examples
 from moe_ft.engine.runner import Runner
 from moe_ft.example import Example
@@ -235,5 +234,5 @@ def _callbacks(
     if readings and readings.router_inputs:
         chosen.append(SilenceCallback(readings.router_inputs))
     if readings and readings.dampers:
-        chosen.append(ShieldCallback(readings.dampers, job.sample(AIMING_TOKENS)))
+        chosen.append(ShieldCallback(readings.dampers, job.some_examples))
     return tuple(chosen)
