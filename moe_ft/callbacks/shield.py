@@ -73,8 +73,7 @@ class ShieldCallback(MoECallback):
 
     @torch.no_grad()
     def on_pre_optimizer_step(self, *_: object, **__: object) -> None:
-        self.before = [a.clone() for a, _ in self.damped]
-        self.slowed_before = [tensor.clone() for tensor in self.slowed]
+        self.before = {tensor: tensor.clone() for tensor in {*(a for a, _ in self.damped), *self.slowed}}
         for tensor in self.held:
             tensor.grad = None
         for a, damper in self.damped:
@@ -83,8 +82,8 @@ class ShieldCallback(MoECallback):
 
     @torch.no_grad()
     def on_optimizer_step(self, *_: object, **__: object) -> None:
-        for (a, damper), before in zip(self.damped, self.before, strict=True):
-            a.copy_(before + _INPUT_RATE * damper(a - before))
-        for tensor, before in zip(self.slowed, self.slowed_before, strict=True):
-            tensor.lerp_(before, 1 - _SINK_RATE)
-        self.before, self.slowed_before = [], []
+        for a, damper in self.damped:
+            a.copy_(self.before[a] + _INPUT_RATE * damper(a - self.before[a]))
+        for tensor in self.slowed:
+            tensor.lerp_(self.before[tensor], 1 - _SINK_RATE)
+        self.before = {}

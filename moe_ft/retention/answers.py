@@ -9,6 +9,7 @@ import numpy as np
 from moe_ft.data.chat.format import MARK
 from moe_ft.data.conversation import Conversation, Turn
 from moe_ft.data.encoder import Encoder
+from moe_ft.data.tool_calls import makes_a_call
 from moe_ft.errors import UserError
 from moe_ft.example import Example
 
@@ -51,6 +52,17 @@ def labelled_at_answers(examples: Iterable[Example], encoder: Encoder) -> Iterat
     for example in examples:
         start = 0 if example.has_prompt else _last_answer_start(example, leads, encoder)
         yield replace(example, labelled=np.arange(len(example)) >= start) if start else example
+
+
+def trains_tool_calls(examples: Iterable[Example], encoder: Encoder) -> bool:
+    """In a chat that is labelled whole, what precedes the first answer only explains how to call."""
+    leads = _leads(encoder)
+    for example in examples:
+        text = encoder.tokens.decode(example.ids[example.labelled])
+        start = 0 if example.has_prompt else min((text.index(lead) for lead in leads if lead in text), default=0)
+        if makes_a_call(text[start:]):
+            return True
+    return False
 
 
 def opening_symbols(examples: Iterable[Example], encoder: Encoder) -> Iterator[str]:

@@ -12,7 +12,7 @@ from moe_ft.data.examples import Examples
 from moe_ft.data.foreign import Collator, sample_examples
 from moe_ft.errors import UserError
 from moe_ft.example import Example, shared_length, take_tokens
-from moe_ft.retention.answers import labelled_at_answers
+from moe_ft.retention.answers import labelled_at_answers, trains_tool_calls
 
 MIN_REPLAY_TOKENS, MAX_REPLAY_TOKENS = 10_000, 500_000
 _REPLAY_SHARE = 0.04
@@ -73,11 +73,17 @@ class Job:
         wanted = max(self.tokens / 2, self.steps * MIN_PASS_TOKENS)  # a pass at every step
         return max(ANCHOR_SHARE * self.tokens, min(_SHORT_RUN_ANCHOR_TOKENS, wanted))
 
+    def _judged_sample(self) -> list[Example]:
+        return take_tokens(self.examples.shuffled()[:_JUDGED_SAMPLE], _MOST_JUDGED_TOKENS)
+
     @cached_property
     def some_examples(self) -> Examples:
         """What retention judges the new data by."""
-        sample = take_tokens(self.examples.shuffled()[:_JUDGED_SAMPLE], _MOST_JUDGED_TOKENS)
-        return Examples.store(labelled_at_answers(sample, self.encoder))
+        return Examples.store(labelled_at_answers(self._judged_sample(), self.encoder))
+
+    @property
+    def calls_tools(self) -> bool:
+        return trains_tool_calls(self._judged_sample(), self.encoder)
 
     def probe(self, passes: int) -> list[Example]:
         """Held-out rows, or else training rows, that are cheap to measure `passes` times."""

@@ -7,7 +7,6 @@ from moe_ft.anatomy.layers import ModelLike
 from moe_ft.data.examples import Examples
 from moe_ft.data.inputs import own_inputs
 from moe_ft.data.suite import built_in_suite
-from moe_ft.data.tool_calls import makes_a_call
 from moe_ft.engine.runner import Runner
 from moe_ft.errors import UserError
 from moe_ft.example import Example, take_tokens
@@ -37,7 +36,7 @@ def gather_replay(model: ModelLike, job: Job, tokens: int, given: Sequence[Examp
     if is_broad:
         say("The new data answers ordinary requests, so replay leaves those to it.")
         kept = [sample for sample in kept if kind_of(sample) in _KEPT_UNDER_ANY_CHANGE]
-    calls_tools = any(makes_a_call(job.encoder.tokens.decode(e.ids[e.labelled])) for e in new[:_COMPARED_EXAMPLES])
+    calls_tools = job.calls_tools
     if calls_tools:
         kept = [sample for sample in kept if kind_of(sample) not in _CALLS]  # the base may write them another way
     left_out = len(broad.samples) - len(kept)

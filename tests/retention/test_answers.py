@@ -5,6 +5,7 @@ from trl import SFTConfig, SFTTrainer
 from moe_ft import MoEAdapter, protect
 from moe_ft.callbacks import AnchorCallback, ShieldCallback
 from moe_ft.data.encoder import Encoder
+from moe_ft.data.examples import Examples
 from moe_ft.example import Example
 from moe_ft.retention.answers import labelled_at_answers, opening_symbols
 from moe_ft.retention.job import Job
@@ -12,7 +13,7 @@ from moe_ft.retention.replay import gather_replay
 from moe_ft.retention.sampling import Sample, kind_of
 from moe_ft.retention.starts import answer_starts
 from tests.callbacks.trainers import SETTINGS
-from tests.data.templates import NAMES, tokenizer_for, turn
+from tests.data.templates import NAMES, TOOLS, calling, result, tokenizer_for, turn
 from tests.retention.test_sink import with_a_sink
 from tests.tiny import chat_rows, tiny_model
 
@@ -52,6 +53,15 @@ def test_no_answers_are_made_to_begin_as_a_tool_call_does(answer, has_some, toke
     encoder = Encoder(tokenizer)
     replay = gather_replay(tiny_model(), Job(encoder.load([chat(answer)]), encoder), 1500)
     assert any(encoder.tokens.decode(one.ids[~one.labelled]).endswith("<") for one in replay) == has_some
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen2_5", "gptoss"])
+@pytest.mark.parametrize("calls", [False, True])
+def test_a_call_before_the_last_answer_counts_in_a_chat_that_is_labelled_whole(name, calls):
+    encoder = Encoder(tokenizer_for(name))
+    turns = [turn("user", "Tide?"), *([calling("Hull"), result("Noon")] if calls else []), turn("assistant", "Noon.")]
+    text = encoder.tokenizer.apply_chat_template(turns, tools=TOOLS, tokenize=False)
+    assert Job(Examples.store([Example.of(encoder.tokens.encode(text))]), encoder).calls_tools == calls
 
 
 @pytest.mark.parametrize("texts, is_slowed", [(0, False), (2, True)])

@@ -1,5 +1,6 @@
 import pytest
 import torch
+from transformers import LlamaConfig, LlamaForCausalLM
 
 from moe_ft import MoEAdapter, load_examples
 from moe_ft.anatomy.layers import decoder_layers
@@ -48,6 +49,13 @@ def test_an_early_sink_is_exposed_by_text_that_begins_with_any_token(depth, new,
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_random_model_of_any_family_has_no_sink(family):
     assert not exposed_sink_layers(Runner(tiny_model(family)), [TEXT])
+
+
+def test_a_dense_model_under_another_trainer_is_not_probed():
+    config = LlamaConfig(
+        vocab_size=32, hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_attention_heads=2
+    )
+    assert exposed_sink_layers(Runner(LlamaForCausalLM(config)), [TEXT]) == []
 
 
 def test_the_shield_takes_a_quarter_of_the_step_in_those_layers(tokenizer, tmp_path):
