@@ -20,7 +20,7 @@ from moe_ft.data.tables import read_delimited, workbook_parts
 from moe_ft.errors import UserError
 
 MAX_WHOLE_FILE_BYTES = 1 << 30  # a .json array and a .txt document are read in one piece
-DOCUMENT_TYPES = (".txt", ".md", ".markdown", *CONVERTED_TYPES)
+DOCUMENT_TYPES = (".txt", ".md", ".markdown", ".mdx", *CONVERTED_TYPES)
 _ROW_LISTS = ("data", "rows", "examples", "instances", "records")
 
 

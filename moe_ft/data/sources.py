@@ -21,7 +21,8 @@ Rows = Iterable[Mapping[str, Json] | str | Example]  # a list, a `datasets` obje
 Source = str | Path | Sequence[str | Path] | Rows | Mapping[str, Rows]  # a mapping holds named splits
 _NEVER_DATA = re.compile(
     r"(licen[cs]e|copying|(?-i:NOTICE|CITATION))([-_](mit|apache|bsd|gpl|code|data|model))?\.(txt|md)"
-    r"|requirements([-_](dev|tests?|docs))?\.txt|(dataset_infos?|metadata|config)\.json|~\$.*",
+    r"|requirements([-_](dev|tests?|docs))?\.txt|(dataset_infos?|metadata|config)\.json|~\$.*"
+    r"|(_category_|_meta|package(-lock)?|[jt]sconfig|sidebars)\.json",  # of a documentation site
     re.IGNORECASE,
 )
 _ABOUT_THE_DATA = re.compile(r"(readme|changelog)([-_.]\w+)?\.(txt|md)")
@@ -102,7 +103,7 @@ def _is_saved_dataset(folder: Path) -> bool:
 def _files_under(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
     """Links are followed. Hidden files are passed over, and so are runs and models that were saved among the data."""
     for path in sorted(folder.iterdir()):
-        if path.name.startswith("."):
+        if path.name.startswith(".") or path.name == "node_modules":
             continue
         if path.is_file():
             yield path
@@ -164,12 +165,17 @@ def _split_of_part(part: Part, training: list[Part]) -> Split | None:
     return split_of(part.name) or (None if part.is_named_split else "train")
 
 
+def _may_be_a_corpus(name: str) -> bool:
+    """In a handbook, `training/` and `dev/` are subjects."""
+    return file_type(Path(name)) == ".txt" or "training" not in name.lower()
+
+
 def _divided(name: str, parts: list[Part], notes: Notes) -> Splits:
     training = [part for part in parts if split_of(part.name) == "train"]
     if all(part.is_document for part in parts):
         # "train timetable.md" is no split unless it has a sibling such as "test timetable.md".
         others = [without_split(part.name) for part in parts if split_of(part.name) in ("validation", "test")]
-        training = [part for part in training if without_split(part.name) in others]
+        training = [part for part in training if without_split(part.name) in others and _may_be_a_corpus(part.name)]
     by_split: dict[Split | None, list[Part]] = {"train": [], "validation": [], "test": [], None: []}
     for part in parts:
         by_split[_split_of_part(part, training)].append(part)

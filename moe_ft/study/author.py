@@ -1,10 +1,12 @@
 """Writes study material, and keeps only what the passages support."""
 
 import re
+from bisect import bisect_left, bisect_right, insort
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import cycle, islice
+from os.path import commonprefix
 
 import numpy as np
 
@@ -25,6 +27,7 @@ _REFERS_TO_THE_TEXT = re.compile(
     r"(?i)\b(the|this) (text|passage|sentence|fact|statement|topic|question|answer)\b|\b(mentioned|given|above)\b"
 )
 _CITES_THE_TEXT = re.compile(r"(?i)^(according to|based on) the (text|passage)[^,]*, |,? as \w+ in the (text|passage)")
+_OWN_QUESTION = re.compile(r"(?:Q: )?([^.`]+[?？]) (?:A: )?(.+)")  # of an FAQ
 _PLAIN_QUESTIONS = "{title}: what should I know about {cue}?", "{title}: what is said about {cue}?", "{title}: {cue}?"
 
 
@@ -66,7 +69,10 @@ class Author:
         if not self.facts:
             self.notes["passages with nothing to ask about, which train as text"] = len(self.passages)
         self._passages_with: defaultdict[str, set[int]] = defaultdict(set)
+        self._statements_under: defaultdict[str, list[str]] = defaultdict(list)  # by title, sorted
         for place, passage in enumerate(self.passages):
+            for statement in passage.statements:
+                insort(self._statements_under[passage.title], statement)
             for term in terms(passage.text):
                 self._passages_with[term].add(place)
 
@@ -89,8 +95,12 @@ class Author:
         self._ask([(fact, spare) for fact in lacking], attempt=_MOST_QUESTIONS)
         items = [Item("passage", passage.file, passage.text) for passage in self.passages]
         stride = len(self.facts) // _MOST_HELD_OUT + 1
-        for place, fact in enumerate(self.facts):
-            items += self._items_of(fact, may_hold_out=place % stride == 0)
+        answers = [fact.answers | self._plain_answers(fact) for fact in self.facts]
+        uses = Counter(question for own in answers for question in own)
+        for place, (fact, own) in enumerate(zip(self.facts, answers, strict=True)):
+            # A question that another statement has too would be trained on, though held out here.
+            may_be_held = {question for question in own if uses[question] == 1 and place % stride == 0}
+            items += _items_of(fact, own, may_be_held)
         return items + self._unanswerable()
 
     def _texts(self, asks: Sequence[Ask], title: str) -> list[str]:
@@ -141,18 +151,17 @@ class Author:
         is_placed = terms(passage.title) <= known or (not is_ambiguous and (not dangles or names(question)))
         return question if is_placed else f"{passage.title}: {question}"
 
-    def _items_of(self, fact: Fact, may_hold_out: bool) -> list[Item]:
-        passage, answers = fact.passage, dict(fact.answers)
-        if fact.open_focuses:  # so that every statement is covered, whatever the base wrote
-            cue = " ".join(fact.statement.split()[:5])[:40].rstrip(".,:;。")
-            for form in _PLAIN_QUESTIONS[: 1 if answers else None]:
-                answers[form.format(title=passage.title, cue=cue)] = fact.statement
-            self.notes["statements that the written questions miss a part of, which also train word for word"] += 1
-        items = [Item("question", passage.file, answer, question) for question, answer in answers.items()]
-        if may_hold_out and (held := _most_distinct(items, passage, bool(fact.answers))) is not None:
-            items[held] = replace(items[held], passage=passage.text)
-        restated = [Item("restatement", passage.file, fact.restatement)] if fact.restatement else []
-        return restated + items
+    def _plain_answers(self, fact: Fact) -> dict[str, str]:
+        """So that every statement is covered, whatever the base wrote."""
+        if not fact.open_focuses:
+            return {}
+        self.notes["statements that the written questions miss a part of, which also train word for word"] += 1
+        title = fact.passage.title
+        if asked := _OWN_QUESTION.fullmatch(fact.statement):
+            return {asked[1] if asked[1] in title else f"{title}: {asked[1]}": asked[2]}
+        cue = _cue(fact.statement, self._statements_under[title])
+        forms = _PLAIN_QUESTIONS[: 1 if fact.answers else None]
+        return {form.format(title=title, cue=cue): fact.statement for form in forms}
 
     def _unanswerable(self) -> list[Item]:
         spread = np.linspace(0, len(self.passages), self.wonderings, endpoint=False).astype(int)
@@ -168,6 +177,26 @@ class Author:
         return list(items.values())
 
 
+def _cue(statement: str, under_its_title: list[str]) -> str:
+    """Its first words, and enough of them to tell it from the other items of a list. `under_its_title` is sorted."""
+    before, after = bisect_left(under_its_title, statement), bisect_right(under_its_title, statement)
+    words = " ".join(statement.split())
+    nearest = [*under_its_title[max(before - 1, 0) : before], *under_its_title[after : after + 1]]
+    shared = max((len(commonprefix([words, " ".join(other.split())])) for other in nearest), default=0)
+    usual = " ".join(words.split()[:5])[:40]
+    distinct = words[:shared] + " ".join(words[shared:].split(" ")[:2])[:20]
+    return (usual if shared < len(usual) else distinct).rstrip(".,:;。")
+
+
+def _items_of(fact: Fact, answers: dict[str, str], may_be_held: set[str]) -> list[Item]:
+    passage = fact.passage
+    items = [Item("question", passage.file, answer, question) for question, answer in answers.items()]
+    if may_be_held and (held := _most_distinct(items, may_be_held, passage, bool(fact.answers))) is not None:
+        items[held] = replace(items[held], passage=passage.text)
+    restated = [Item("restatement", passage.file, fact.restatement)] if fact.restatement else []
+    return restated + items
+
+
 def _is_a_question(text: str) -> bool:
     return text.endswith(("?", "？")) and bool(terms(text)) and not _REFERS_TO_THE_TEXT.search(text)
 
@@ -177,7 +206,7 @@ def _without_citation(answer: str) -> str:
     return text[:1].upper() + text[1:] if text != answer else answer
 
 
-def _most_distinct(items: Sequence[Item], passage: Passage, is_written: bool) -> int | None:
+def _most_distinct(items: Sequence[Item], among: set[str], passage: Passage, is_written: bool) -> int | None:
     """The question that is worded least like the others, among sound ones whose answer another one teaches.
 
     Where none `is_written` by the base, any of the plain ones will do.
@@ -190,6 +219,10 @@ def _most_distinct(items: Sequence[Item], passage: Passage, is_written: bool) ->
         tests_something = terms(item.text) & terms(passage.text) - asked - terms(passage.title)
         is_open = tests_something and not re.match(r"(?i)(yes|no)\b", item.text)
         is_sound = (is_open and len(asked - terms(passage.text)) <= _MOST_OWN_TERMS) or not is_written
-        if is_sound and any(terms(item.text) - asked <= terms(other.text) for other in others):
+        if (
+            is_sound
+            and item.question in among
+            and any(terms(item.text) - asked <= terms(other.text) for other in others)
+        ):
             likeness[place] = max(len(asked & terms(o.question)) / len(asked | terms(o.question)) for o in others)
     return min(likeness, key=likeness.__getitem__, default=None)

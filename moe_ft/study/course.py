@@ -1,7 +1,7 @@
 """Finds the documents among a run's sources, and puts study material in their place."""
 
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
@@ -129,18 +129,30 @@ class Course:
 
     @cached_property
     def _cut_documents(self) -> dict[str, list[Passage]]:
-        return {name: passages_of(name, text) for name, text in self._texts.items()}
+        """Files that share a title, but not their content, have their paths in front of it."""
+        texts = self._texts
+        cut = {name: passages_of(name, text) for name, text in texts.items()}
+        namesakes = defaultdict[str, list[str]](list)
+        for name, own in cut.items():
+            for title in {passage.title for passage in own}:
+                namesakes[title].append(name)
+        contexts: dict[str, str] = {}
+        for names in namesakes.values():
+            if len({_content(cut[name]) for name in names}) > 1:
+                contexts = _distinct_parts([name for name in names if Path(name).is_file()]) | contexts
+        return cut | {name: passages_of(name, texts[name], context) for name, context in contexts.items()}
 
     @cached_property
     def _passages(self) -> dict[int, list[Passage]]:
-        texts, cut = self._texts, dict(self._cut_documents)
-        for name in _copies_among(cut):
-            cut[name] = []
-        titles = Counter(title for own in cut.values() for title in {passage.title for passage in own})
-        for name, own in cut.items():
-            if any(titles[passage.title] > 1 for passage in own) and Path(name).is_file():
-                cut[name] = passages_of(name, texts[name], f"{Path(name).absolute().parent.name} {Path(name).stem}")
+        cut = self._cut_documents | dict.fromkeys(self._copies, [])
         return {number: [one for name, _ in own for one in cut[name]] for number, own in self._documents.items()}
+
+    @cached_property
+    def _copies(self) -> list[str]:
+        """A second copy of a document would train on the questions that are held out of the first."""
+        contents = {name: _content(own) for name, own in self._cut_documents.items() if own}
+        first_with = {content: name for name, content in reversed(contents.items())}
+        return [name for name, content in contents.items() if first_with[content] != name]
 
     @cached_property
     def _author(self) -> Author:
@@ -178,7 +190,7 @@ class Course:
             f"{duration(seconds)}. --study_questions sets the amount, and --study false trains on the text alone."
         )
         self.rows = self._as_rows(self._author.write(Writer(base, self.encoder, identity_of(model))))
-        copies = _copies_among(self._cut_documents)
+        copies = self._copies
         left_out = Counter({f"copies of another document, which are left out: {_listed(copies)}": len(copies)})
         self.notes = self._author.notes + left_out
 
@@ -206,15 +218,15 @@ class Course:
                 yield place, row
 
 
-def _copies_among(documents: dict[str, list[Passage]]) -> list[str]:
-    """A second copy of a document would train on the questions that are held out of the first."""
-    seen, copies = set[tuple[str, ...]](), []
-    for name, passages in documents.items():
-        content = tuple(passage.text for passage in passages)
-        if content and content in seen:
-            copies.append(name)
-        seen.add(content)
-    return copies
+def _content(passages: Sequence[Passage]) -> tuple[str, ...]:
+    return tuple(passage.text for passage in passages)
+
+
+def _distinct_parts(files: Sequence[str]) -> dict[str, str]:
+    """For each file, the folders and the stem that the others do not all share."""
+    parts = {file: Path(file).absolute().with_suffix("").parts for file in files}
+    shared = set.intersection(*map(set, parts.values())) if parts else set()
+    return {file: " ".join(part for part in own if part not in shared) for file, own in parts.items()}
 
 
 def _listed(paths: Sequence[str]) -> str:

@@ -5,8 +5,9 @@ import zlib
 from collections.abc import Sequence
 
 from moe_ft.data.conversation import Conversation, Turn
+from moe_ft.data.documents.amounts import NUMBER_WORDS
 from moe_ft.data.documents.passages import Passage
-from moe_ft.data.documents.terms import NUMBERS, terms
+from moe_ft.data.documents.terms import terms
 from moe_ft.retention.writer import Ask
 
 _QUESTION_TOKENS, _ANSWER_TOKENS = 32, 56
@@ -26,7 +27,7 @@ _WONDERED = [
 ]
 _WONDERING_OPENERS = "Who", "How many", "What is the", "When", "Which", "How much", "What", "How long", "Where", "Why"
 _FOCUS = re.compile(
-    rf"(?:[$€£]?\b\d(?:[\d.,:]*\d)?%?|\b(?:{'|'.join(NUMBERS)})\b)(?: [^\W\d]{{3,}})?"  # a number with its unit
+    rf"(?:[$€£]?\b\d(?:[\d.,:]*\d)?%?|\b(?:{'|'.join(NUMBER_WORDS)})\b)(?: [^\W\d]{{3,}})?"  # a number with its unit
     r"|(?<=[\w,;:] )[A-ZÀ-Þ][\w'-]+(?: [A-ZÀ-Þ][\w'-]+)*"  # a name
 )
 _CLAUSE = re.compile(r"[,;.](?!\d)|[，。；]| (?:and|but|because|which|when) ")

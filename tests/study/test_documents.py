@@ -8,9 +8,10 @@ import pytest
 
 from moe_ft import UserError
 from moe_ft.data.documents.judging import declines, is_right, supporting_statement
-from moe_ft.data.documents.pages import joined_pages
 from moe_ft.data.documents.passages import PASSAGE_CHARACTERS, Passage, passages_of
+from moe_ft.data.documents.pdf.pages import joined_pages
 from moe_ft.data.sources import open_source, rows_of
+from moe_ft.files import write_text
 from moe_ft.study.prompts import focuses
 
 PAGE = """---
@@ -95,6 +96,34 @@ def test_no_word_is_lost_and_no_passage_is_too_long(seed):
         ("a.txt", "The password is tulip42\n\nAsk.", ["The password is tulip42.", "Ask."]),
         ("a.md", "[![CI](a.svg)](http://ci)\n\n<!-- secret -->\n\nR&amp;D has `<!-- -->`.", ["R&D has `<!-- -->`."]),
         ("a.md", "---\ntags:\n  - hr\nowners:\n  - Ann\n---\nRed.", ["owners: - Ann", "Red."]),
+        ("a.md", "---\n\n# note\ntitle: T\n---\nRed.", ["Red."]),
+        (
+            "a.md",
+            "Bis zum 31. März, z. B. nach Abs. 3. Er kommt.",
+            ["Bis zum 31. März, z. B. nach Abs. 3.", "Er kommt."],
+        ),
+        ("a.md", "It takes max. 30 days. Ask.", ["It takes max. 30 days.", "Ask."]),
+        ("a.md", "**Dogs?**\n\nNo.\n\nQ: Cats?\nA: Yes.", ["Dogs? No.", "Q: Cats? A: Yes."]),
+        ("a.md", "Shun the following.\n\n- dogs", ["Shun the following.", "Shun the following: dogs."]),
+        ("a.md", "1. Open\n1. Close", ["1. Open.", "2. Close."]),
+        ("a.md", "Swap <a> for char**.\n\n是**100元**。", ["Swap <a> for char**.", "是100元。"]),
+        ("a.md", "| A | B |\n|-|-|\n| ✅ | ❌ |", ["A: yes; B: no."]),
+        ("a.md", "%% Bob goes %%\n{/* 99 */}\nIt is <del>20</del> 15, `%% a %%`.", ["It is 15, `%% a %%`."]),
+        ("a.md", "See [[VPN|the guide]], port ==80==. ^abc123", ["See the guide, port 80."]),
+        (
+            "a.md",
+            '=== "Mac"\n\n    Use 80.\n\n!!! warning\n    Hot.\n\n    Very.',
+            ["Mac: Use 80.", "warning: Hot.", "Very."],
+        ),
+        ("a.md", "> [!tip] Keys\n> They expire.", ["Keys: They expire."]),
+        ("a.mdx", "import T from 't';\n\n<TabItem value='m' label='Mac'>\nUse 80.\n</TabItem>", ["Mac: Use 80."]),
+        (
+            "a.md",
+            ":::danger Care\nHot.\n:::\n<details><summary>Why?</summary>Fire.</details>",
+            ["Care: Hot.", "Why? Fire."],
+        ),
+        ("a.md", "<table><tr><th>A</th><th>B</th></tr><tr><td></td><td>5</td></tr></table>", ["B: 5."]),
+        ("a.md", "| | | | |\n|-|-|-|-|\n| Name: | Ada | **Room** | 4 |", ["Name: Ada; Room: 4."]),
     ],
 )
 def test_facts_stay_as_they_were_typed(name, text, statements):
@@ -203,6 +232,24 @@ def test_an_answer_is_right_if_it_gives_the_fact_and_no_others(answer, right):
         ("Where is it?", "It is in Australia.", "Australia.", "In Austria."),
         ("Which gate?", "It is gate A12.", "A12", "B12"),
         ("Who is the miller?", "Ada Voss is the miller.", "It is Ada Voss.", "Bob Voss is the miller."),
+        ("What is the limit?", "It is 5 GB.", "5 gigabytes.", "It is 5 MB."),
+        ("What is the fee?", "It is $40.", "40 dollars.", "It is €40."),
+        ("What is the share?", "It is 40%.", "Forty percent.", "40 euros."),
+        ("What is required?", "Python 3.10 is required.", "Python 3.10.", "Python 3.1 is required."),
+        ("When is it due?", "It is due 2024-03-01.", "March 1, 2024.", "It is due 2024-01-03."),
+        ("How long is the notice?", "The notice is one month.", "1 month.", "The notice is six months."),
+        ("How many?", "There are 1,500,000.", "1.5 million.", "1.5 billion."),
+        ("How many?", "There are 200.", "Two hundred.", "Two."),
+        ("When does it open?", "At 09:00.", "At 9 am.", "At 19:00."),
+        ("Who owns it?", "Owner: Ada; team: platform.", "Ada.", "Owner: Bob; team: platform."),
+        ("Who runs it?", "It is run by Dr. Smith.", "Dr Smith.", "It is run by Dr. Jones."),
+        ("Where is it?", "It is in Niger.", "Niger.", "In Nigeria."),
+        ("What do I set?", "Set `APP_PORT` there.", "Set APP_PORT.", "Set `APP_HOST` there."),
+        ("What do I take?", "You take plan A.", "Take plan A.", "You take plan B."),
+        ("Is it free?", "Free: no; Pro: yes.", "Pro: yes; Free: no.", "Free: yes; Pro: no."),
+        ("And parking?", "Parking is not available.", "It is not available.", "I do not know if it is available."),
+        ("How much leave?", "You get 30 days.", "30 days, which does not include holidays.", "I don't have that."),
+        ("多久？", "员工的年假为五天。", "五天。", "员工的年假为八天。"),
     ],
 )
 def test_the_same_fact_in_another_form_is_right_and_a_near_miss_is_wrong(question, reference, right, wrong):
@@ -222,8 +269,9 @@ def test_an_answer_that_drops_a_negation_is_not_supported():
 
 
 def test_ways_to_decline():
-    assert all(map(declines, ("That isn't covered in the documents.", "It is not listed.", "I don’t know.")))
-    assert not declines("Dental care is not covered.")
+    refusals = "That isn't covered in the documents.", "That isn't in the documents.", "The text does not include it."
+    assert all(map(declines, (*refusals, "It is not listed.", "I don’t know.", "I don't have access to that.")))
+    assert not any(map(declines, ("Dental care is not covered.", "The Mill is old and does not have a lift.")))
 
 
 def test_pages_are_joined_without_their_margins():
@@ -263,6 +311,36 @@ def statements_in(folder):
 def test_a_merged_cell_counts_wherever_it_reaches(rows, statements, tmp_path):
     (tmp_path / "a.html").write_text(f"<h1>T</h1><table><tr>{'</tr><tr>'.join(rows)}</tr></table>")
     assert statements_in(tmp_path) == statements
+
+
+@pytest.mark.parametrize(
+    "body, statements",
+    [
+        ('<p>It is <i style="display: none">5</i>20.</p><p style="visibility:hidden">Old.</p>', ["It is 20."]),
+        ("<button aria-expanded=false>Refunds?</button><div hidden>Yes.</div>", ["Refunds? Yes."]),
+        (
+            "<table><caption>Fees</caption><tr><th>A</th><th>B</th></tr><tr><td hidden>x</td><td>5 | 6</td></tr>",
+            ["Fees.", "B: 5 | 6."],
+        ),
+        ("<p>&gt; 50 kg is heavy.</p><p># of seats is 4.</p>", ["> 50 kg is heavy.", "# of seats is 4."]),
+    ],
+)
+def test_a_web_page_says_what_its_reader_would_see(body, statements, tmp_path):
+    (tmp_path / "a.html").write_text(f"<h1>T</h1>{body}")
+    assert statements_in(tmp_path) == statements
+
+
+def test_hidden_text_in_word_is_left_out(tmp_path):
+    runs = [f"<w:r><w:rPr><w:vanish{on}/></w:rPr><w:t>{n}</w:t></w:r>" for n, on in ((5, ""), (20, ' w:val="0"'))]
+    write_word_file(tmp_path / "a.docx", f"<w:p>{''.join(runs)}</w:p>")
+    assert statements_in(tmp_path) == ["20."]
+
+
+def test_every_page_of_a_site_is_read_and_none_of_its_machinery(tmp_path):
+    pages = "dev/index.md", "testing/index.md", "training/index.md", "evaluation.mdx", "training.md"
+    for name in (*pages, "node_modules/x/HISTORY.md", "dev/_category_.json", "package.json"):
+        write_text(tmp_path / name, f"It is {name}.")
+    assert sorted(statements_in(tmp_path)) == sorted(f"It is {name}." for name in pages)
 
 
 def test_a_merged_cell_in_word_does_too(tmp_path):

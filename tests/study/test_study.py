@@ -76,6 +76,37 @@ def test_the_material_covers_every_statement_and_invents_nothing():
     assert not {item.question for item in held} & {item.question for item in trained}
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "# Kit\n\nEvery new member of staff receives:\n\n- a laptop from Dell\n- a badge for Gate 4\n- a bag",
+        "# Mill\n\nThe wheel weighs 9 tonnes. " + "It turns. " * 80 + "The old wheel weighs 9 tonnes.",
+    ],
+    ids=["list", "repeated"],
+)
+def test_a_question_has_one_answer_and_one_that_is_held_out_never_trains(text):
+    items = [item for item in Author(passages_of("a.md", text), 10_000).write(Scripted()) if item.question]
+    held, trained = ({item.question for item in items if item.is_held_out == side} for side in (True, False))
+    assert not held & trained and (held or "wheel" in text)
+    assert len({(item.question, item.text) for item in items}) == len(held | trained)
+
+
+def test_an_faq_trains_its_own_question():
+    items = Author(passages_of("FAQ.md", "**Can I bring my dog?**\n\nNo."), 100).write(Scripted())
+    assert [(item.question, item.text) for item in items if item.kind == "question"] == [
+        ("FAQ: Can I bring my dog?", "No.")
+    ]
+
+
+def test_namesakes_are_told_apart_by_their_folders_and_copies_are_not(tokenizer, tmp_path):
+    fees = {"berlin/hr/fee.md": 5, "paris/hr/fee.md": 5, "rome/hr/fee.md": 6, "toll.md": 7, "toll (1).md": 7}
+    for name, fee in fees.items():
+        write_text(tmp_path / name, f"It is {fee}.")
+    assert Course([tmp_path], Encoder(tokenizer), StudySettings()).text == [
+        *("berlin: fee\n\nIt is 5.", "paris: fee\n\nIt is 5.", "rome: fee\n\nIt is 6.", "toll\n\nIt is 7.")
+    ]
+
+
 @pytest.fixture(scope="module")
 def pages(tmp_path_factory):
     folder = tmp_path_factory.mktemp("pages")
@@ -199,7 +230,7 @@ def test_edited_material_keeps_its_questions_held_out_wherever_it_lies(studied, 
         assert {row["messages"][-2]["content"] for row in held} <= {i.question for i in course.items if i.is_held_out}
         (splits,) = course.sources(holds_out=True)
         assert not [row for _, row in rows_of(splits.train) if row.get("split") == "test"]
-    assert course.text == ["paris hours: hours\n\nIt opens at 5.", "rome hours: hours\n\nIt opens at 4."]
+    assert course.text == ["paris: hours\n\nIt opens at 5.", "rome: hours\n\nIt opens at 4."]
     with pytest.raises(UserError, match="twice"):
         Course([tmp_path, tmp_path / "rome/hours.md"], Encoder(tokenizer), StudySettings())
 

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
-from moe_ft.data.documents.pages import joined_pages
+from moe_ft.data.documents.pdf.pages import joined_pages
 from moe_ft.errors import UserError, first_line
 
 CONVERTED_TYPES = ".pdf", ".docx", ".html", ".htm"
@@ -35,17 +35,29 @@ def _converted(path: Path) -> _Converted:
 
 @lru_cache(maxsize=4096)  # a run reads its data more than once
 def _convert(path: Path, _modified: int) -> _Converted:
-    from moe_ft.data.documents.converters import markdown_of, scanned_pages
-
-    kind = path.suffix.lower()
     try:
-        result = markdown_of(path)
-        is_scan = scanned_pages(path) if kind == ".pdf" else []
-    except Exception as error:  # each of its parsers has exceptions of its own
+        return _convert_pdf(path) if path.suffix.lower() == ".pdf" else _convert_markup(path)
+    except UserError:
+        raise
+    except Exception as error:  # each parser has exceptions of its own
         raise UserError(f"Cannot read {path}, which may be damaged or encrypted: {first_line(error)}") from error
-    text = (joined_pages(result.markdown.split("\f")) if kind == ".pdf" else result.markdown).strip()
-    if kind == ".pdf" and (not text or sum(is_scan) > len(is_scan) / 2):
-        extent = f" on {sum(is_scan)} of its {len(is_scan)} pages" if text else ""
+
+
+def _convert_pdf(path: Path) -> _Converted:
+    from moe_ft.data.documents.pdf.layout import read_pages
+
+    pages = read_pages(path)
+    text, scans = joined_pages([page.text for page in pages]).strip(), sum(page.is_scan for page in pages)
+    if not text or scans > len(pages) / 2:
+        extent = f" on {scans} of its {len(pages)} pages" if text else ""
         raise UserError(f"{path} holds no text{extent}. If it is a scan, run it through OCR first, or move it away.")
+    return _Converted(text, scans)
+
+
+def _convert_markup(path: Path) -> _Converted:
+    from moe_ft.data.documents.converters import markdown_of
+
+    result = markdown_of(path)
+    text = result.markdown.strip()
     has_no_title = result.title and text and not text.startswith("# ")
-    return _Converted(f"# {result.title}\n\n{text}" if has_no_title else text, sum(is_scan))
+    return _Converted(f"# {result.title}\n\n{text}" if has_no_title else text, 0)

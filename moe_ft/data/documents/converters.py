@@ -1,29 +1,53 @@
-"""The calls into the libraries of the `documents` extra."""
+"""Word files and web pages as Markdown, without what a reader would not see."""
 
+import re
+import zipfile
 from io import BytesIO
 from pathlib import Path
 from typing import Any, BinaryIO
 
-import pypdfium2
-from bs4 import BeautifulSoup
+from bs4 import BeautifulSoup, Tag
 from markitdown import DocumentConverterResult, StreamInfo
-from markitdown.converters import DocxConverter, HtmlConverter, PdfConverter
+from markitdown.converters import DocxConverter, HtmlConverter
 
 from moe_ft.data.documents.merged_cells import unmerge
 
-_NOT_CONTENT = "nav, [role=navigation], [hidden]:not([role=tabpanel]), template, a.headerlink"
+_NOT_CONTENT = "nav, [role=navigation], template, a.headerlink"
+_HIDING_STYLE = re.compile(r"(?i)display\s*:\s*none|visibility\s*:\s*hidden")
+_OPENED_BY_A_CLICK = "[role=tabpanel], [aria-expanded] + *, :has(> [aria-expanded]) + *"  # tabs and accordions
+_CODE = "pre", "code", "kbd", "samp"
+_WORD_TEXT = "word/document.xml"
+
+
+def _is_hidden(element: Tag) -> bool:
+    hides = element.has_attr("hidden") or _HIDING_STYLE.search(str(element.get("style", "")))
+    is_whole_page = element.name in ("html", "body", "main")  # until a script shows it
+    return bool(hides) and not is_whole_page and not element.css.match(_OPENED_BY_A_CLICK)
+
+
+def _escape_markdown(soup: BeautifulSoup) -> None:
+    """A bar in a cell, or a paragraph that begins with `>` or `#`, would be read as markup."""
+    for text in soup.find_all(string=re.compile(r"\||^\s*[>#]")):
+        if not text.find_parent(_CODE):
+            escaped = text.replace("|", r"\|") if text.find_parent(("td", "th")) else text
+            starts_a_paragraph = text.parent and text.parent.name == "p" and not text.previous_sibling
+            text.replace_with(re.sub(r"^\s*(?=[>#])", r"\\", escaped) if starts_a_paragraph else type(text)(escaped))
 
 
 class _WebPage(HtmlConverter):
     def convert(self, file_stream: BinaryIO, stream_info: StreamInfo, **options: Any) -> DocumentConverterResult:
         soup = BeautifulSoup(file_stream.read(), "html.parser", from_encoding="utf-8")
-        for element in soup.select(_NOT_CONTENT):
-            element.extract()
+        for element in [*soup.select(_NOT_CONTENT), *soup.find_all(_is_hidden)]:
+            element.clear() if element.name in ("td", "th") else element.extract()  # a cell holds its column's place
         if soup.body and (main := soup.select("main, [role=main]")):
             soup.body.clear()
             soup.body.extend(part for part in main if not any(parent in main for parent in part.parents))
         for table in reversed(soup.select("table")):  # inner ones first
+            for part in table.select(":scope > caption, :scope > colgroup"):  # which would pass for its first row
+                part.name = "p"
+                table.insert_before(part)
             unmerge(table)
+        _escape_markdown(soup)
         return super().convert(BytesIO(soup.encode()), stream_info, **options)
 
 
@@ -32,18 +56,24 @@ class _Word(DocxConverter):
         super().__init__()
         self._html_converter = _WebPage()  # a Word file is read by way of HTML
 
+    def convert(self, file_stream: BinaryIO, stream_info: StreamInfo, **options: Any) -> DocumentConverterResult:
+        visible = BytesIO()
+        with zipfile.ZipFile(file_stream) as given, zipfile.ZipFile(visible, "w") as copy:
+            for name in given.namelist():
+                copy.writestr(name, _without_hidden_runs(given.read(name)) if name == _WORD_TEXT else given.read(name))
+        return super().convert(visible, stream_info, **options)
+
+
+def _without_hidden_runs(xml: bytes) -> bytes:
+    soup = BeautifulSoup(xml, "xml")
+    for mark in soup.find_all("vanish"):
+        run = mark.parent and mark.parent.parent
+        if run and run.name == "r" and mark.get("w:val") not in ("0", "false", "off"):
+            run.extract()
+    return soup.encode()
+
 
 def markdown_of(path: Path) -> DocumentConverterResult:
     kind = path.suffix.lower()
-    converter = {".pdf": PdfConverter, ".docx": _Word}.get(kind, _WebPage)()
     with path.open("rb") as file:
-        return converter.convert(file, StreamInfo(extension=kind), sup_symbol="^")
-
-
-def scanned_pages(path: Path) -> list[bool]:
-    """For each page of a PDF, whether it has pictures and no text."""
-    with pypdfium2.PdfDocument(path) as pdf:
-        return [
-            not page.get_textpage().count_chars() and any(page.get_objects([pypdfium2.raw.FPDF_PAGEOBJ_IMAGE]))
-            for page in pdf
-        ]
+        return (_Word if kind == ".docx" else _WebPage)().convert(file, StreamInfo(extension=kind), sup_symbol="^")

@@ -2,15 +2,19 @@
 
 import re
 
+from moe_ft.data.documents.amounts import MONTHS, PERIODS, units, with_plain_amounts
 from moe_ft.data.documents.passages import Passage
-from moe_ft.data.documents.statements import SENTENCE_END
-from moe_ft.data.documents.terms import name_words, names, numbers, terms
+from moe_ft.data.documents.sentences import sentences
+from moe_ft.data.documents.terms import has_word, literals, name_words, names, numbers, terms
 
 REFUSAL = "The documents do not say."
+_NOT = r"(?:\bnot|n['’]t|\bcannot)\s+(?:\w+\s+){0,2}?"
+_SOURCE = r"(?:documents?|documentation|text|passage|context|information|details?)"
+# "It does not have a lift" is a fact, and "I do not have that" is a refusal.
 _DECLINES = re.compile(
-    r"(?i)(\bnot|n['’]t|\bcannot)\s+(\w+\s+){0,2}?(say|mention|specif|provide|state|know|have|give|contain|include|find|"
-    r"available|aware|able|sure\b|listed|documented|(covered|addressed) (in|by) the)|\bno (information|mention|record)"
-    r"|\bsorry\b|\bunknown\b"
+    rf"(?i){_NOT}(?:say|mention|specif|stated?\b|know|aware|sure\b|listed|documented|(?:in|by) the \w* ?{_SOURCE})"
+    rf"|\b(?:I|{_SOURCE})\b[^.,;]{{0,20}}?{_NOT}(?:provide|have|give|contain|include|find|available|able|cover)"
+    r"|\bno (?:information|mention|record)|\bsorry\b|\bunknown\b"
 )
 _NEGATION = r"\b(?:no|not|never|cannot|nobody|none|neither|nor)\b|n['’]t\b"
 _NEGATED = re.compile(rf"(?i)(?:{_NEGATION})([^.,;:!?]*)")
@@ -20,15 +24,13 @@ _VERDICT = re.compile(r"(?i)\s*(yes|no)\s*(?:[,.!]|$)")
 _RIVALS = [
     re.compile(rf"(?<![^\W\d])({words})s?\b")
     for words in (
-        "second|minute|hour|day|week|month|year",
-        "hundred|thousand|million|billion|trillion",
+        PERIODS,
         r"(?<=\d)[ap]m|(?<=\d )[ap]m",
-        "January|February|March|April|May|June|July|August|September|October|November|December",
+        "|".join(MONTHS),
         "Monday|Tuesday|Wednesday|Thursday|Friday|Saturday|Sunday",
-        "dollar|euro|pound|yen|franc|rupee",
-        "milligram|gram|kilogram|tonne",
     )
 ]
+_FIELD = re.compile(r"(?:^|; )([^:;]+): ([^;]+?)\.?(?=;|$)")  # of a table's row
 _ASKS_FOR_A_NAME = re.compile(r"(?i)\b(who|whom|whose|where|which|name|when)\b")
 _CHOICE_OF_NUMBERS = re.compile(r"\d,? or \W?\d")
 _LEAST_SUPPORT, _MOST_STRAY_TERMS = 0.7, 2
@@ -48,11 +50,21 @@ def contradicts(answer: str, source: str, question: str = "") -> bool:
     """By a negation, or by another unit, month or the like. What the question says counts for neither."""
     verdicts = {found[1].lower() for text in (answer, source) if (found := _VERDICT.match(text))}
     is_denied = not _IS_NEGATIVE.search(question) and (_denies(answer, source) or _denies(source, answer))
-    for rivals in _RIVALS:
-        given, meant, asked = (set(rivals.findall(text.replace(".m", "m"))) for text in (answer, source, question))
+    for given, meant, asked in zip(*map(_rival_words, (answer, source, question)), strict=True):
         if given - meant - asked and meant - given - asked:
             return True
-    return len(verdicts) > 1 or is_denied
+    return len(verdicts) > 1 or is_denied or _changes_a_field(answer, source)
+
+
+def _rival_words(text: str) -> list[set[str]]:
+    text = with_plain_amounts(text).replace(".m", "m")
+    return [*(set(rivals.findall(text)) for rivals in _RIVALS), units(text), literals(text)]
+
+
+def _changes_a_field(answer: str, source: str) -> bool:
+    given, meant = (dict(_FIELD.findall(text)) for text in (answer, source))
+    others = [(given[label], value) for label, value in meant.items() if given.get(label, value) != value]
+    return any(not terms(one) & terms(other) for one, other in others)
 
 
 def supporting_statement(passage: Passage, question: str, answer: str) -> int | None:
@@ -97,13 +109,13 @@ def is_right(answer: str, question: str, reference: str, passage: str) -> bool:
 def _gives(answer: str, question: str, reference: str, passage: str) -> bool:
     given, added = terms(answer), terms(reference) - terms(question)
     wanted_numbers = numbers(reference) & added
-    wanted_names = {name for name in name_words(reference) if name not in question.lower()}
+    wanted_names = {name for name in name_words(reference) if not has_word(question, name)}
     if wanted_numbers and not _ASKS_FOR_A_NAME.search(question):
         wanted_names = set()
     if wanted_numbers or wanted_names:
         beyond_the_title = {name for name in wanted_names if name not in passage.partition("\n")[0].lower()}
         wanted_names = beyond_the_title if beyond_the_title or wanted_numbers else wanted_names
-        return wanted_numbers <= given and all(name in answer.lower() for name in wanted_names)
+        return wanted_numbers <= given and all(has_word(answer, name) for name in wanted_names)
     if _VERDICT.match(reference) and _VERDICT.match(answer):  # and they agree, or this would be a contradiction
         return True
     wanted = added & terms(passage) or added or terms(reference)
@@ -112,7 +124,7 @@ def _gives(answer: str, question: str, reference: str, passage: str) -> bool:
 
 def _strays(answer: str, expected: str, passage: str) -> bool:
     others = (numbers(answer) | names(answer)) - terms(expected) - terms(passage.partition("\n")[0])
-    recited = sum(bool(others & terms(sentence)) for sentence in SENTENCE_END.split(passage))
+    recited = sum(bool(others & terms(sentence)) for sentence in sentences(passage))
     other_numbers = others & numbers(answer)
     guesses = other_numbers and (_CHOICE_OF_NUMBERS.search(answer) or other_numbers - numbers(passage))
     return len(others) > 2 or recited > 1 or bool(guesses)

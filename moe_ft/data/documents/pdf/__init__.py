@@ -1,0 +1,1 @@
+"""Reads a PDF in the order in which it was written, which keeps columns and table rows together."""
