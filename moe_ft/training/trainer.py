@@ -80,6 +80,7 @@ class MoETrainer(OverlayTrainer):
         check_arguments(args)
         sources = several_sources(train_dataset)
         self.material: list[Json] = []  # of the documents that this trainer studied
+        self._reads_its_data, self._domain_name = job is None, Path(args.output_dir).absolute().name
         if job is None:
             encoder = encoder_for(processing_class, args, length_limit(wrapped.config, LoadedPlan(wrapped, args).fits))
             course = Course(sources, encoder, args)
@@ -112,10 +113,18 @@ class MoETrainer(OverlayTrainer):
         is_random = any(rate for key, rate in rates.items() if "dropout" in key or "jitter" in key)
         is_steered = any(getattr(callback, "per_token", False) for callback in self.callback_handler.callbacks)
         self.runner.share_prefixes = not (is_random or is_steered or self.args.neftune_noise_alpha)
-        if self.material:
-            RunFolder(self.args.output_dir).save_material(self.material)
+        if self._reads_its_data:
+            self._keep_data(RunFolder(self.args.output_dir))
         with super().training_from(checkpoint), self._anchor_joined():
             yield
+
+    def _keep_data(self, folder: RunFolder) -> None:
+        """So that a run on top of this one can replay it."""
+        if self.material:
+            folder.save_material(self.material)
+        if not folder.domains():
+            parts = {"train": self.job.examples, "test": self.job.held_out}
+            folder.keep_domains({self._domain_name: {part: rows for part, rows in parts.items() if rows}})
 
     @contextmanager
     def _anchor_joined(self) -> Iterator[None]:

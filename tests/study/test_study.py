@@ -21,6 +21,7 @@ from moe_ft.retention.writer import Written
 from moe_ft.settings import StudySettings
 from moe_ft.study.author import Author
 from moe_ft.study.course import Course
+from moe_ft.training.folder.run import RunFolder
 from tests.conftest import cli, overlay, train_flags
 from tests.tiny import chat_rows, tiny_tokenizer, write_rows
 
@@ -184,6 +185,7 @@ def test_python_trains_the_same_and_writes_nothing_twice(studied, pages, base, t
     trainer = MoETrainer(adapter.model, args, pages, processing_class=tiny_tokenizer())
     trainer.train()
     adapter.save_pretrained(tmp_path / "python")
+    assert RunFolder(tmp_path / "python").domains()["python"]["train"].row_count == len(material(studied))
     assert len(trainer.train_dataset) == len(material(tmp_path / "python")) == len(material(studied))
     assert all(t.equal(overlay(tmp_path / "command")[name]) for name, t in overlay(tmp_path / "python").items())
 
