@@ -79,8 +79,11 @@ class MoEAdapter:
         presets.add_lora(self._overlay_to_edit(), rank, alpha or 2 * rank, targets, experts, layers)
         return self._rebuilt()
 
-    def add_experts(self, count: int = 2, layers: LayerSpec = None) -> MoEAdapter:
-        """Add dormant experts to every layer; those in `layers` will train. `warm_up` connects them."""
+    def add_experts(self, count: int | None = None, layers: LayerSpec = None) -> MoEAdapter:
+        """Add dormant experts to every layer; those in `layers` will train. `warm_up` connects them.
+
+        By default there are 2, or more to make the total a multiple of 4, as servers need.
+        """
         presets.add_experts(self._overlay_to_edit(), count, layers)
         return self._rebuilt()
 

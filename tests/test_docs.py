@@ -24,7 +24,7 @@ PAGES = {page.name: page.read_text(encoding="utf-8") for page in [ROOT / "README
 BLOCK = re.compile(r"```(\w+)\n(.*?)```", re.DOTALL)
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 OTHER_PROGRAMS = ("vllm ", "python -m sglang", "python llama.cpp/", "./run test")
-RUNS_OF_OTHER_PAGES = {"evaluation.md": ["run", "other"], "publishing.md": ["run"], "routing.md": ["run"]}
+RUNS_OF_OTHER_PAGES = {"evaluation.md": ["my-run", "other"], "publishing.md": ["my-run"], "routing.md": ["my-run"]}
 
 
 class Parsed(Exception):
@@ -37,6 +37,7 @@ def folder(base, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("moe_ft.retention.job.MIN_REPLAY_TOKENS", 500)
     shutil.copytree(base, GRANITE)
+    shutil.copy(ROOT / "run", "run")  # readers work in the checkout
     tiny_config("qwen3_moe").save_pretrained("Qwen/Qwen3-30B-A3B")
     for seed, name in enumerate(["rows", "test", "wiki", "legal", "medical", "code"]):
         write_rows(Path(f"{name}.jsonl"), chat_rows(16, seed))

@@ -1,17 +1,19 @@
 """Methods are presets over the overlay's pieces. Each function here adds one to an overlay's config."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from moe_ft.anatomy.classes import text_names
-from moe_ft.anatomy.growth import plan_growth
+from moe_ft.anatomy.growth import expert_groups, plan_growth
 from moe_ft.anatomy.layers import LayerSpec, MoELayer, choose_layers, decoder_layers, linear_roles, parse_layers
 from moe_ft.errors import UserError
 from moe_ft.overlay.tensors import Overlay
 from moe_ft.routing.usage import shares
 
+_SERVED_MULTIPLE = 4
 LORA_TARGETS = ("attention", "shared", "experts", "dense")
 DEFAULT_LORA_TARGETS = ("attention", "shared", "experts")
 ExpertChoice = Mapping[int, Sequence[int]]
@@ -83,7 +85,14 @@ def _drop_redundant_lora(overlay: Overlay) -> None:
     config.lora_experts = kept
 
 
-def add_experts(overlay: Overlay, count: int, layers: LayerSpec) -> None:
+def _usual_count(overlay: Overlay) -> int:
+    """At least two, equally many in each routing group, and a total that servers' kernels take."""
+    step = math.lcm(_SERVED_MULTIPLE, expert_groups(overlay.base.config))
+    return 2 + -(overlay.layers[0].num_experts + 2) % step
+
+
+def add_experts(overlay: Overlay, count: int | None, layers: LayerSpec) -> None:
+    count = _usual_count(overlay) if count is None else count
     if overlay.config.new_experts:
         raise UserError("This adapter already has plug-in experts. To add more, start a new run from this one.")
     if count < 1:

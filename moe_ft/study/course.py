@@ -144,7 +144,7 @@ class Course:
 
     @cached_property
     def _passages(self) -> dict[int, list[Passage]]:
-        cut = self._cut_documents | dict.fromkeys(self._copies, [])
+        cut = self._cut_documents | {name: list[Passage]() for name in self._copies}
         return {number: [one for name, _ in own for one in cut[name]] for number, own in self._documents.items()}
 
     @cached_property

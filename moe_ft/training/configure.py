@@ -1,18 +1,14 @@
 """From method flags to an overlay. `train` and `plan` both build theirs here."""
 
-import math
 from collections.abc import Callable
 from functools import cache
 
-from moe_ft.anatomy.growth import expert_groups
 from moe_ft.anatomy.layers import decoder_layers, parse_layers
 from moe_ft.errors import UserError
 from moe_ft.methods import presets
 from moe_ft.overlay.tensors import Overlay
 from moe_ft.routing.usage import Usage
 from moe_ft.settings import RunSettings
-
-_SERVED_MULTIPLE = 4
 
 
 def method_of(settings: RunSettings) -> str:
@@ -35,7 +31,7 @@ def configure(overlay: Overlay, settings: RunSettings, method: str, profile: Cal
         alpha = settings.lora_alpha or 2 * settings.lora_rank
         presets.add_lora(overlay, settings.lora_rank, alpha, settings.lora_targets, experts, layers)
     if "plugin" in methods:
-        presets.add_experts(overlay, settings.new_experts or _usual_count(overlay), layers)
+        presets.add_experts(overlay, settings.new_experts, layers)
     if "shared" in methods:
         presets.train_shared_experts(overlay, layers)
     if "full" in methods:
@@ -46,12 +42,6 @@ def configure(overlay: Overlay, settings: RunSettings, method: str, profile: Cal
         layers = layers if len(methods) > 1 else ",".join(map(str, last))
     if settings.router == "train":
         presets.set_routers(overlay, layers, train=True)
-
-
-def _usual_count(overlay: Overlay) -> int:
-    """At least two, equally many in each routing group, and a total that servers' kernels take."""
-    step = math.lcm(_SERVED_MULTIPLE, expert_groups(overlay.base.config))
-    return 2 + -(overlay.layers[0].num_experts + 2) % step
 
 
 def _listed_experts(overlay: Overlay, settings: RunSettings) -> presets.ExpertChoice:
