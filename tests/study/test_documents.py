@@ -9,7 +9,6 @@ import pytest
 from moe_ft import UserError
 from moe_ft.data.documents.judging import declines, is_right, supporting_statement
 from moe_ft.data.documents.passages import PASSAGE_CHARACTERS, Passage, passages_of
-from moe_ft.data.documents.pdf.pages import joined_pages
 from moe_ft.data.sources import open_source, rows_of
 from moe_ft.files import write_text
 from moe_ft.study.prompts import focuses
@@ -105,6 +104,8 @@ def test_no_word_is_lost_and_no_passage_is_too_long(seed):
         ("a.md", "It takes max. 30 days. Ask.", ["It takes max. 30 days.", "Ask."]),
         ("a.md", "**Dogs?**\n\nNo.\n\nQ: Cats?\nA: Yes.", ["Dogs? No.", "Q: Cats? A: Yes."]),
         ("a.md", "Shun the following.\n\n- dogs", ["Shun the following.", "Shun the following: dogs."]),
+        ("a.md", "Keep what is listed\nin this file: x.", ["Keep what is listed in this file: x."]),
+        ("a.txt", "Never:\n- smoke\n- run", ["Never:", "Never: smoke.", "Never: run."]),
         ("a.md", "1. Open\n1. Close", ["1. Open.", "2. Close."]),
         ("a.md", "Swap <a> for char**.\n\n是**100元**。", ["Swap <a> for char**.", "是100元。"]),
         ("a.md", "| A | B |\n|-|-|\n| ✅ | ❌ |", ["A: yes; B: no."]),
@@ -233,6 +234,14 @@ def test_an_answer_is_right_if_it_gives_the_fact_and_no_others(answer, right):
         ("Which gate?", "It is gate A12.", "A12", "B12"),
         ("Who is the miller?", "Ada Voss is the miller.", "It is Ada Voss.", "Bob Voss is the miller."),
         ("What is the limit?", "It is 5 GB.", "5 gigabytes.", "It is 5 MB."),
+        ("When does it open?", "It opens at 9 AM.", "9am", "At 9 PM."),
+        ("What is the timeout?", "It is 30 seconds.", "30 seconds.", "30 ms."),
+        ("Who gets requests?", "Requests go to HR.", "HR.", "Requests go to IT."),
+        ("When is it?", "On January 15, 2025.", "Jan 15, 2025.", "Jun 15, 2025."),
+        ("What did it cost?", "It cost $2.5 million.", "$2.5M.", "$2.5B."),
+        ("Which version?", "It needs Python 3.10.", "3.10.", "3.11."),
+        ("What port?", "The port is 8080.", "If you do not specify one, 8080.", "It is not specified."),
+        ("What is the limit?", "Bags must not weigh over 23 kg.", "Bags can weigh up to 23 kg.", "Bags weigh 32 kg."),
         ("What is the fee?", "It is $40.", "40 dollars.", "It is €40."),
         ("What is the share?", "It is 40%.", "Forty percent.", "40 euros."),
         ("What is required?", "Python 3.10 is required.", "Python 3.10.", "Python 3.1 is required."),
@@ -268,19 +277,16 @@ def test_an_answer_that_drops_a_negation_is_not_supported():
     assert [supporting_statement(passage, "What about dogs?", answer) for answer in answers] == [0, None]
 
 
+def test_what_a_statement_affirms_beside_a_negation_is_supported():
+    passage = Passage("a.md", "Terms", ("The policy covers fire but does not cover floods.",))
+    answers = "The policy covers fire.", "The policy covers floods."
+    assert [supporting_statement(passage, "What is insured?", answer) for answer in answers] == [0, None]
+
+
 def test_ways_to_decline():
     refusals = "That isn't covered in the documents.", "That isn't in the documents.", "The text does not include it."
     assert all(map(declines, (*refusals, "It is not listed.", "I don’t know.", "I don't have access to that.")))
     assert not any(map(declines, ("Dental care is not covered.", "The Mill is old and does not have a lift.")))
-
-
-def test_pages_are_joined_without_their_margins():
-    pages = [
-        "Acme\nCosts are reim-\nbursed. A well-known limit is\nPage 4 of 5",
-        "Acme\n180 and well-\nknown.\nPage 5 of 5",
-    ]
-    assert joined_pages(pages).strip() == "Costs are reimbursed. A well-known limit is\n180 and well-known.\n\nAcme"
-    assert joined_pages(["Fee\n40", "Rent\n70"]).split() == ["Fee", "40", "Rent", "70"]
 
 
 def test_a_web_page_is_read_without_what_surrounds_it(tmp_path):
@@ -334,6 +340,20 @@ def test_hidden_text_in_word_is_left_out(tmp_path):
     runs = [f"<w:r><w:rPr><w:vanish{on}/></w:rPr><w:t>{n}</w:t></w:r>" for n, on in ((5, ""), (20, ' w:val="0"'))]
     write_word_file(tmp_path / "a.docx", f"<w:p>{''.join(runs)}</w:p>")
     assert statements_in(tmp_path) == ["20."]
+
+
+def test_a_word_list_goes_on_counting_after_a_note(tmp_path):
+    numbered = '<w:p><w:pPr><w:numPr><w:ilvl w:val="0"/><w:numId w:val="1"/></w:numPr></w:pPr>'
+    first, second = (word_paragraph(text).replace("<w:p>", numbered) for text in ("Open.", "Close."))
+    write_word_file(tmp_path / "a.docx", first + word_paragraph("It is hot.") + second)
+    with zipfile.ZipFile(tmp_path / "a.docx", "a") as file:
+        file.writestr(
+            "word/numbering.xml",
+            '<w:numbering xmlns:w="http://schemas.openxmlformats.org/wordprocessingml/2006/main">'
+            '<w:abstractNum w:abstractNumId="0"><w:lvl w:ilvl="0"><w:numFmt w:val="decimal"/></w:lvl></w:abstractNum>'
+            '<w:num w:numId="1"><w:abstractNumId w:val="0"/></w:num></w:numbering>',
+        )
+    assert statements_in(tmp_path) == ["1. Open.", "It is hot.", "2. Close."]
 
 
 def test_every_page_of_a_site_is_read_and_none_of_its_machinery(tmp_path):

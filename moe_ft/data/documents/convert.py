@@ -5,7 +5,6 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
-from moe_ft.data.documents.pdf.pages import joined_pages
 from moe_ft.errors import UserError, first_line
 
 CONVERTED_TYPES = ".pdf", ".docx", ".html", ".htm"
@@ -44,12 +43,12 @@ def _convert(path: Path, _modified: int) -> _Converted:
 
 
 def _convert_pdf(path: Path) -> _Converted:
-    from moe_ft.data.documents.pdf.layout import read_pages
+    from moe_ft.data.documents.pdf.layout import read_pdf
 
-    pages = read_pages(path)
-    text, scans = joined_pages([page.text for page in pages]).strip(), sum(page.is_scan for page in pages)
-    if not text or scans > len(pages) / 2:
-        extent = f" on {scans} of its {len(pages)} pages" if text else ""
+    text, is_scan = read_pdf(path)
+    scans = sum(is_scan)
+    if not text or scans > len(is_scan) / 2:
+        extent = f" on {scans} of its {len(is_scan)} pages" if text else ""
         raise UserError(f"{path} holds no text{extent}. If it is a scan, run it through OCR first, or move it away.")
     return _Converted(text, scans)
 

@@ -2,6 +2,7 @@
 
 import re
 import zipfile
+from collections import Counter
 from io import BytesIO
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -16,6 +17,8 @@ _NOT_CONTENT = "nav, [role=navigation], template, a.headerlink"
 _HIDING_STYLE = re.compile(r"(?i)display\s*:\s*none|visibility\s*:\s*hidden")
 _OPENED_BY_A_CLICK = "[role=tabpanel], [aria-expanded] + *, :has(> [aria-expanded]) + *"  # tabs and accordions
 _CODE = "pre", "code", "kbd", "samp"
+# A Word list that a note interrupts becomes two in HTML. Each item carries its place there between these marks.
+_PLACE_MARK = "\ufdd0"
 _WORD_TEXT = "word/document.xml"
 
 
@@ -37,6 +40,7 @@ def _escape_markdown(soup: BeautifulSoup) -> None:
 class _WebPage(HtmlConverter):
     def convert(self, file_stream: BinaryIO, stream_info: StreamInfo, **options: Any) -> DocumentConverterResult:
         soup = BeautifulSoup(file_stream.read(), "html.parser", from_encoding="utf-8")
+        _resume_numbering(soup)
         for element in [*soup.select(_NOT_CONTENT), *soup.find_all(_is_hidden)]:
             element.clear() if element.name in ("td", "th") else element.extract()  # a cell holds its column's place
         if soup.body and (main := soup.select("main, [role=main]")):
@@ -60,17 +64,31 @@ class _Word(DocxConverter):
         visible = BytesIO()
         with zipfile.ZipFile(file_stream) as given, zipfile.ZipFile(visible, "w") as copy:
             for name in given.namelist():
-                copy.writestr(name, _without_hidden_runs(given.read(name)) if name == _WORD_TEXT else given.read(name))
+                copy.writestr(name, _as_shown(given.read(name)) if name == _WORD_TEXT else given.read(name))
         return super().convert(visible, stream_info, **options)
 
 
-def _without_hidden_runs(xml: bytes) -> bytes:
+def _as_shown(xml: bytes) -> bytes:
     soup = BeautifulSoup(xml, "xml")
     for mark in soup.find_all("vanish"):
         run = mark.parent and mark.parent.parent
         if run and run.name == "r" and mark.get("w:val") not in ("0", "false", "off"):
             run.extract()
+    counts = Counter[str]()
+    for numbering in soup.find_all("numPr"):
+        paragraph, level, name = numbering.find_parent("p"), numbering.find("ilvl"), numbering.find("numId")
+        if paragraph and name and (not level or level.get("w:val") == "0") and (text := paragraph.find("t")):
+            counts[str(name.get("w:val"))] += 1
+            text.string = f"{_PLACE_MARK}{counts[str(name.get('w:val'))]}{_PLACE_MARK}{text.get_text()}"
     return soup.encode()
+
+
+def _resume_numbering(soup: BeautifulSoup) -> None:
+    for text in soup.find_all(string=re.compile(_PLACE_MARK)):
+        item, own_list = text.find_parent("li"), text.find_parent(("ol", "ul"))
+        if item and own_list and not item.find_previous_sibling("li"):
+            own_list["start"] = text.split(_PLACE_MARK)[1]
+        text.replace_with(re.sub(rf"{_PLACE_MARK}\d+{_PLACE_MARK}", "", text))
 
 
 def markdown_of(path: Path) -> DocumentConverterResult:

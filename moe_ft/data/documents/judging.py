@@ -2,7 +2,7 @@
 
 import re
 
-from moe_ft.data.documents.amounts import MONTHS, PERIODS, units, with_plain_amounts
+from moe_ft.data.documents.amounts import MONTHS, PERIODS, WEEKDAYS, units, with_plain_amounts
 from moe_ft.data.documents.passages import Passage
 from moe_ft.data.documents.sentences import sentences
 from moe_ft.data.documents.terms import has_word, literals, name_words, names, numbers, terms
@@ -12,26 +12,31 @@ _NOT = r"(?:\bnot|n['’]t|\bcannot)\s+(?:\w+\s+){0,2}?"
 _SOURCE = r"(?:documents?|documentation|text|passage|context|information|details?)"
 # "It does not have a lift" is a fact, and "I do not have that" is a refusal.
 _DECLINES = re.compile(
-    rf"(?i){_NOT}(?:say|mention|specif|stated?\b|know|aware|sure\b|listed|documented|(?:in|by) the \w* ?{_SOURCE})"
+    rf"(?i)(?<!you do )(?<!you do){_NOT}"
+    rf"(?:say|mention|specif|stated?\b|know|aware|sure\b|listed|documented|(?:in|by) the \w* ?{_SOURCE})"
     rf"|\b(?:I|{_SOURCE})\b[^.,;]{{0,20}}?{_NOT}(?:provide|have|give|contain|include|find|available|able|cover)"
     r"|\bno (?:information|mention|record)|\bsorry\b|\bunknown\b"
 )
 _NEGATION = r"\b(?:no|not|never|cannot|nobody|none|neither|nor)\b|n['’]t\b"
 _NEGATED = re.compile(rf"(?i)(?:{_NEGATION})([^.,;:!?]*)")
-_IS_NEGATIVE = re.compile(rf"(?i){_NEGATION}|\b(?:without|avoid|ban(?:ned|s)?\b|forbid|prohibit|exclud|except|free\b)")
+_IS_NEGATIVE = re.compile(
+    rf"(?i){_NEGATION}|\b(?:without|avoid|ban(?:ned|s)?\b|forbid|prohibit|exclud|except|free\b"
+    r"|up to\b|at most\b|at least\b)"
+)
 _VERDICT = re.compile(r"(?i)\s*(yes|no)\s*(?:[,.!]|$)")
 # Within each of these, one word in the place of another makes another fact.
 _RIVALS = [
     re.compile(rf"(?<![^\W\d])({words})s?\b")
     for words in (
         PERIODS,
-        r"(?<=\d)[ap]m|(?<=\d )[ap]m",
+        r"(?<=\d )[ap]m",
         "|".join(MONTHS),
-        "Monday|Tuesday|Wednesday|Thursday|Friday|Saturday|Sunday",
+        "|".join(WEEKDAYS),
     )
 ]
 _FIELD = re.compile(r"(?:^|; )([^:;]+): ([^;]+?)\.?(?=;|$)")  # of a table's row
 _ASKS_FOR_A_NAME = re.compile(r"(?i)\b(who|whom|whose|where|which|name|when)\b")
+_NUMBERED_NAME = re.compile(r"(\w+) \d+\.\d")  # of a version, which its number gives well enough
 _CHOICE_OF_NUMBERS = re.compile(r"\d,? or \W?\d")
 _LEAST_SUPPORT, _MOST_STRAY_TERMS = 0.7, 2
 
@@ -42,8 +47,15 @@ def declines(answer: str) -> bool:
 
 def _denies(text: str, other: str) -> bool:
     """Whether `text` negates a word that `other` uses without any negation."""
-    firsts = [next(filter(None, map(terms, clause.split())), set()) for clause in _NEGATED.findall(text)]
-    return not _IS_NEGATIVE.search(other) and any(first & terms(other) for first in firsts)
+    if _IS_NEGATIVE.search(other):
+        return False
+    used, affirmed = terms(other), terms(_NEGATED.sub("", text))
+    for clause in _NEGATED.findall(text):
+        word = next(filter(None, map(terms, clause.split())), set())
+        # In "covers fire but does not cover floods", it depends on what is covered.
+        if word & used and (not word & affirmed or terms(clause) - word & used - affirmed):
+            return True
+    return False
 
 
 def contradicts(answer: str, source: str, question: str = "") -> bool:
@@ -57,7 +69,7 @@ def contradicts(answer: str, source: str, question: str = "") -> bool:
 
 
 def _rival_words(text: str) -> list[set[str]]:
-    text = with_plain_amounts(text).replace(".m", "m")
+    text = with_plain_amounts(text)
     return [*(set(rivals.findall(text)) for rivals in _RIVALS), units(text), literals(text)]
 
 
@@ -109,13 +121,14 @@ def is_right(answer: str, question: str, reference: str, passage: str) -> bool:
 def _gives(answer: str, question: str, reference: str, passage: str) -> bool:
     given, added = terms(answer), terms(reference) - terms(question)
     wanted_numbers = numbers(reference) & added
-    wanted_names = {name for name in name_words(reference) if not has_word(question, name)}
+    wanted_names = {name for name in name_words(with_plain_amounts(reference)) if not has_word(question, name)}
+    wanted_names -= {name.lower() for name in _NUMBERED_NAME.findall(reference)}
     if wanted_numbers and not _ASKS_FOR_A_NAME.search(question):
         wanted_names = set()
     if wanted_numbers or wanted_names:
         beyond_the_title = {name for name in wanted_names if name not in passage.partition("\n")[0].lower()}
         wanted_names = beyond_the_title if beyond_the_title or wanted_numbers else wanted_names
-        return wanted_numbers <= given and all(has_word(answer, name) for name in wanted_names)
+        return wanted_numbers <= given and all(has_word(with_plain_amounts(answer), name) for name in wanted_names)
     if _VERDICT.match(reference) and _VERDICT.match(answer):  # and they agree, or this would be a contradiction
         return True
     wanted = added & terms(passage) or added or terms(reference)

@@ -16,7 +16,12 @@ from moe_ft.data.rows import file_type
 
 _MARKDOWN = MarkdownIt("commonmark", {"html": False}).enable("table").disable("reference")
 _WITHOUT_INDENTED_CODE = MarkdownIt("commonmark", {"html": False}).enable("table").disable(["code", "reference"])
-_PARSERS = {".md": _MARKDOWN, ".markdown": _MARKDOWN, ".mdx": _WITHOUT_INDENTED_CODE, ".txt": MarkdownIt("zero")}
+_PARSERS = {
+    ".md": _MARKDOWN,
+    ".markdown": _MARKDOWN,
+    ".mdx": _WITHOUT_INDENTED_CODE,
+    ".txt": MarkdownIt("zero").enable("list"),
+}
 _MARKDOWN_TYPES = ".md", ".markdown", ".mdx"
 _FRONT_MATTER = re.compile(r"\A(?:---|\+\+\+) *\n(?:(?:#.*| *)\n)*([\w-]+(?::| =).*\n(?:.*\n)*?)(?:---|\+\+\+) *\n")
 _NAMED_TITLE = re.compile(r"""(?m)^title(?::| =)\s*["']?(.+?)["']?\s*$""")

@@ -10,7 +10,7 @@ _BEFORE_AN_ORDINAL = "am im vom zum zur ab bis seit der die das dem den des jede
 _END = re.compile(
     r"(?<=[.!?])\s+(?=[^a-z])"
     r"|(?<=[。！？।])(?![”」])|(?<=[。！？][”」])"
-    r"|\n(?=[^\n:]{1,30}: |\s*[-*•] )"  # a line of a fact sheet or of a list
+    r"|\n(?=\s*[-*•] )|(?P<field>\n)(?=[^\n:]{1,30}: )"  # a line of a list, or of a fact sheet
 )
 _IS_CUT_SHORT = re.compile(
     rf"(?m)(?:\b(?:{'|'.join(_SHORT_FORMS.split())}|[^\W\d_]|\w\.\w)|^\d"
@@ -20,6 +20,12 @@ _MAY_LEAD_TO_A_NUMBER = re.compile(r"\b[^\W\d_]{1,4}\.\Z")  # as in `max. 30` an
 _LOOKED_BACK = 12
 
 
+def _is_wrapped_prose(end: re.Match[str]) -> bool:
+    """In a fact sheet, the line before has a label too."""
+    line_start = end.string.rfind("\n", 0, end.start()) + 1
+    return bool(end["field"]) and not re.match(r"[^\n:]{1,30}:(\s|$)", end.string[line_start : end.start()])
+
+
 def sentences(text: str) -> list[str]:
     found, start = [], 0
     for end in _END.finditer(text):
@@ -27,7 +33,7 @@ def sentences(text: str) -> list[str]:
         precedes_a_number = re.match(r" [$€£]?\d", text[end.start() : end.end() + 2])
         is_bare_no = text[start : end.start()] == "No." and not precedes_a_number
         goes_on = _IS_CUT_SHORT.search(*before) or (precedes_a_number and _MAY_LEAD_TO_A_NUMBER.search(*before))
-        if is_bare_no or not goes_on:
+        if is_bare_no or not (goes_on or _is_wrapped_prose(end)):
             found.append(text[start : end.start()])
             start = end.end()
     return [*found, text[start:]]

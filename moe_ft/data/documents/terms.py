@@ -19,13 +19,16 @@ _SMALL_WORDS = frozenset(
     )
 )
 _CHINESE_NUMBER = re.compile("[零一二两三四五六七八九十百千万]{2,}|[二两三四五六七八九十](?=[个天周月年元次人岁])")
-_LITERAL = re.compile(r"[\w.+-]+@[\w.-]+\w|\b[A-Za-z\d]+_\w+|\b[A-Z](?:\+\+|#)|(?<=[a-z] )[A-HJ-Z](?=[ ,;]|\.?$)")
+_INITIALS = r"(?<!\d )\b[A-Z]{2}\b"  # such as HR; after a number they are a unit
+_LITERAL = re.compile(
+    _INITIALS + r"|[\w.+-]+@[\w.-]+\w|\b[A-Za-z\d]+_\w+|\b[A-Z](?:\+\+|#)|(?<=[a-z] )[A-HJ-Z](?=[ ,;]|\.?$)"
+)
 _STEM = 5
 
 
 def terms(text: str) -> set[str]:
     """Numbers, the starts of words that are not small ones, and pairs of characters where a script has no spaces."""
-    found = set()
+    found = {short.lower() for short in re.findall(_INITIALS, text)}
     for word in _WORD.findall(with_plain_amounts(text).lower()):
         if word[-1].isdigit():
             found.add(word)
