@@ -1,7 +1,6 @@
 """A bank of experts: one forward and one backward pass, written over tiles of any kind."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from moe_ft.engine.hardware import without_autocast
 from moe_ft.engine.tiles import GroupedTile, Projection, Stack, Tile
 from moe_ft.engine.tiles.base import Rows
 from moe_ft.engine.tiles.grouped import GROUPED_STEP
@@ -60,7 +60,7 @@ class Bank:
             up, down = _with_aligned_rank(up), _with_aligned_rank(down)
         tiles = kind.split(index, weights.detach(), self.count)
         plan = _Plan(tiles, self.activation, up.scale, torch.is_grad_enabled())
-        with _without_autocast(hidden):
+        with without_autocast(hidden):
             output = _Experts.apply(hidden, weights, plan, *up[:_PARTS], *down[:_PARTS])
             if self.down.bias is None:
                 return output
@@ -82,11 +82,6 @@ def _with_aligned_rank(projection: Projection) -> Projection:
     return projection._replace(a=F.pad(a, (0, 0, 0, padding)), b=F.pad(b, (0, padding)))
 
 
-def _without_autocast(like: Tensor) -> AbstractContextManager[object]:
-    kind = like.device.type
-    return torch.autocast(kind, enabled=False) if torch.amp.is_autocast_available(kind) else nullcontext()
-
-
 class _Plan(NamedTuple):
     """What the passes need besides tensors."""
 
@@ -100,17 +95,16 @@ def _activate(activation: Activation, pre: Tensor, weight: Tensor) -> Tensor:
     return activation(pre) * weight
 
 
-def _activate_backward(activation: Activation, pre: Tensor, weight: Tensor, grad: Tensor) -> tuple[Tensor, ...]:
-    """Recompute the weighted activation, and give the gradients of `pre` and `weight`."""
-    if torch.compiler.is_compiling():
-        inner, pull_back = torch.func.vjp(activation, pre)[:2]
-        (grad_pre,) = pull_back(grad * weight)
-    else:  # the same, without the half millisecond that vjp takes to set itself up
-        with torch.enable_grad():
-            pre = pre.detach().requires_grad_()
-            inner = activation(pre)
-        (grad_pre,) = torch.autograd.grad(inner, pre, grad * weight)
-    return inner * weight, grad_pre, (grad * inner).sum(-1)
+def _activate_backward(tile: Tile, activation: Activation, pre: Tensor, grad: Tensor) -> tuple[Tensor, ...]:
+    """Recompute the weighted activation, and give the gradients of `pre` and of the tile's weights.
+
+    By plain autograd, since `torch.func` refuses to run under a trial's or a checkpoint's hooks on saved tensors.
+    """
+    with torch.enable_grad():
+        leaves = pre.detach().requires_grad_(), tile.weights.detach().requires_grad_()
+        inner = tile.fuse(_activate)(activation, *leaves)
+    grad_pre, grad_weights = torch.autograd.grad(inner, leaves, grad)
+    return inner.detach(), grad_pre, grad_weights[:, 0]
 
 
 class _Gradients:
@@ -168,12 +162,11 @@ class _Experts(torch.autograd.Function):
         if not plan.tiles:
             grad_hidden, grad_weights = torch.zeros_like(hidden), torch.zeros_like(weights)
         grad_output = grad_output.contiguous()
-        with _without_autocast(hidden):
+        with without_autocast(hidden):
             for tile, pre, up_code, down_code in zip(plan.tiles, kept[::3], kept[1::3], kept[2::3], strict=True):
                 grad = tile.gather(grad_output)
                 grad_inner, grad_code = tile.project(grad, down, backward=True)
-                activate_backward = tile.fuse(_activate_backward)
-                inner, grad_pre, grad_weight = activate_backward(plan.activation, pre, tile.weights, grad_inner)
+                inner, grad_pre, grad_weight = _activate_backward(tile, plan.activation, pre, grad_inner)
                 down_gradients.add(tile, Rows(inner), down_code, grad, grad_code)
                 del grad, grad_inner, inner  # which would otherwise add to the pass's peak
                 if wants_weights:

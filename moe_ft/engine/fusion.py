@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from transformers import PreTrainedModel
 
 from moe_ft import compat
-from moe_ft.engine import trials
+from moe_ft.engine import hardware, trials
 
 _ROTARY = "apply_rotary_pos_emb"
 _forms: dict[type, bool] = {}  # what `_counts_from_one` found for each class
@@ -21,10 +21,11 @@ _forms: dict[type, bool] = {}  # what `_counts_from_one` found for each class
 
 def _norm(module: nn.Module, states: Tensor, weight: Tensor) -> Tensor:
     epsilon = vars(module).get("variance_epsilon") or vars(module)["eps"]
-    if not _counts_from_one(module):
-        return F.rms_norm(states, weight.shape, weight, epsilon)
-    normed = F.rms_norm(states, weight.shape, None, epsilon)
-    return torch.addcmul(normed, normed, weight)  # adding 1 to the weight first would round it
+    with hardware.without_autocast(states):  # under which CUDA's norm would give float32
+        if not _counts_from_one(module):
+            return F.rms_norm(states, weight.shape, weight, epsilon)
+        normed = F.rms_norm(states, weight.shape, None, epsilon)
+        return torch.addcmul(normed, normed, weight)  # adding 1 to the weight first would round it
 
 
 def _counts_from_one(module: nn.Module) -> bool:

@@ -193,6 +193,11 @@ def product_rate(dtype: torch.dtype, device: torch.device) -> float:
     return 2 * size**3 / min(times)
 
 
+def without_autocast(like: Tensor) -> AbstractContextManager[object]:
+    kind = like.device.type
+    return torch.autocast(kind, enabled=False) if torch.amp.is_autocast_available(kind) else nullcontext()
+
+
 def idle_gpus(device: torch.device) -> int:
     """Those that are visible, if this process is the only one."""
     is_alone = int(os.environ.get("WORLD_SIZE", 1)) == 1
@@ -200,9 +205,10 @@ def idle_gpus(device: torch.device) -> int:
 
 
 def total_memory(device: torch.device) -> int:
-    """For this process. Those of one machine share the host's."""
-    if profile_of(device).is_gpu:
-        return _backend(device).get_device_properties(device).total_memory
+    """For this process. Those of one machine share the host's, and a desktop may hold some of a GPU's."""
+    if (profile := profile_of(device)).is_gpu:
+        free, total = _backend(device).mem_get_info(device)
+        return min(total, free + _backend(device).memory_reserved(device) + int(profile.runtime_bytes))
     return psutil.virtual_memory().total // _local_processes()
 
 
@@ -238,6 +244,9 @@ def reuse_freed_memory() -> None:
 def prepare_process() -> None:
     """For commands, which own their process. Under a launcher this joins the other ranks, also on CPUs."""
     reuse_freed_memory()
+    if sys.platform == "linux" and "PYTORCH_CUDA_ALLOC_CONF" not in os.environ:
+        # Nearly every pass has new shapes, which would fragment a GPU's memory.
+        os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         from accelerate import PartialState
 

@@ -6,8 +6,8 @@ import torch
 from eval.gpu.card import Card
 from eval.gpu.count import count, plan_for
 from eval.gpu.counter import counting
-from moe_ft.engine import trials
-from moe_ft.engine.expert_bank import _activate, _activate_backward
+from moe_ft.engine import hardware, trials
+from moe_ft.engine.expert_bank import _activate
 from moe_ft.engine.tiles.grouped import _by_token
 
 
@@ -19,6 +19,14 @@ def test_the_counter_follows_memory_launches_and_waits():
         float(kept.sum())
         assert (meter.peak, meter.card.allocated) == (8192, 4096)
         assert (meter.counts["launches"], meter.counts["waits"]) == (5, 1)
+
+
+def test_what_other_programs_hold_of_a_card_is_not_planned_for(monkeypatch):
+    card = Card()
+    with counting(card):
+        whole = hardware.total_memory(torch.device("meta"))
+        monkeypatch.setattr(card, "mem_get_info", lambda _: (whole - 2_800_000_000, whole))
+        assert whole - hardware.total_memory(torch.device("meta")) == 2_000_000_000  # the rest is its own context
 
 
 @pytest.mark.parametrize(
@@ -40,11 +48,11 @@ def test_a_new_shape_compiles_nothing():
     def compiled(function):
         return torch.compile(function, dynamic=True, fullgraph=True, backend=lambda graph, _: graphs.append(1) or graph)
 
-    functions = [compiled(function) for function in (_activate, _activate_backward, _by_token)]
+    functions = [compiled(function) for function in (_activate, _by_token)]
     for tokens in (37, 50, 129):
         rows, activation = torch.randn(2 * tokens, 24), torch.nn.SiLU()  # each layer has its own module
         weights, ends = torch.rand(2 * tokens, 1), torch.tensor([3, tokens], dtype=torch.int32)
         functions[0](activation, rows, weights)
-        functions[1](activation, rows, weights, rows + 1)
-        functions[2](rows, torch.arange(2 * tokens).view(-1, 2), ends)
+        functions[0](activation, rows.clone().requires_grad_(), weights.clone().requires_grad_())
+        functions[1](rows, torch.arange(2 * tokens).view(-1, 2), ends)
     assert len(graphs) == 3 and trials.compile_once(_activate) is trials.compile_once(_activate)
