@@ -17,7 +17,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from eval.common import GRANITE, markdown
-from eval.measures import ORIGINAL, Measures
+from eval.measures import ORIGINAL, RULES, Measures
 from eval.records import Records, add_record_flags
 from moe_ft import load_model
 from moe_ft.cli.main import main as moe_ft
@@ -109,8 +109,7 @@ class Benchmark:
     def result(self, task: str, run: str, seed: int) -> dict[str, Any] | None:
         """Paired with the base's. None for a run that is not finished and may not be made."""
         after, solved = self._tuned_records(task, run, seed)
-        base_name = f"{task.removesuffix(WHOLE)} base"
-        before = self.records.get(base_name, self.judging, lambda: self._on_task(self._base(), task))
+        before = after and self._base_record(task, after["rules"])
         if not (before and after):
             return None
         solved_before = solved and self.records.get("base gsm8k", self.solving, lambda: self._gsm8k(self._base()))
@@ -123,6 +122,12 @@ class Benchmark:
             "all_skills": paired_score([pair for own in pairs.values() for pair in own]),
             "gsm8k": solved_before and paired_score(list(zip(solved_before["solved"], solved["solved"], strict=True))),
         }
+
+    def _base_record(self, task: str, rules: str) -> dict[str, Any] | None:
+        """Answers are only paired with those that the same rules have scored."""
+        records = self.records if rules == RULES else Records(self.records.folder, any_code=True, may_measure=False)
+        name = f"{task.removesuffix(WHOLE)} base {rules}"
+        return records.get(name, self.judging, lambda: self._on_task(self._base(), task))
 
     def _tuned_records(self, task: str, run: str, seed: int) -> tuple[dict[str, Any] | None, dict[str, Any] | None]:
         """gsm8k has a record of its own, so that it can be added later, at the price of training again."""

@@ -1,17 +1,21 @@
 """What the frontier measures on a checkpoint: the new task, answers to other requests, and KL to the base."""
 
 import argparse
+import hashlib
+import inspect
 import re
 from functools import cached_property
 from typing import Any
 
 from moe_ft import load_model
+from moe_ft.data import tool_calls
 from moe_ft.data.encoder import Encoder
 from moe_ft.data.examples import Examples
 from moe_ft.data.inputs import own_inputs
 from moe_ft.data.suite import built_in_suite
 from moe_ft.engine.runner import Runner
 from moe_ft.engine.state import set_token_budget
+from moe_ft.evaluation import checks
 from moe_ft.evaluation.answers import generate_answers, split_example
 from moe_ft.evaluation.comparison import compare
 from moe_ft.evaluation.forgetting import learning_figures
@@ -21,6 +25,7 @@ from moe_ft.loading import load_tokenizer
 from moe_ft.retention.teacher import Teacher
 
 ORIGINAL = ("wikitext2", "gsm8k", "humaneval")
+RULES = hashlib.sha256("".join(map(inspect.getsource, (checks, tool_calls))).encode()).hexdigest()[:8]
 _PASSAGE_TOKENS = 160
 _FIRST_TOKENS = 64
 _SOLVING_BUDGET = 8192  # room for all 200 problems in one batch, which a CPU decodes a third faster
@@ -63,14 +68,14 @@ class Measures:
         }
 
     def on_task(self, runner: Runner, task: str, count: int) -> dict[str, Any]:
-        """`skills` has, for each skill, whether each request was answered rightly."""
+        """`skills` has, for each skill, whether each request was answered rightly by the `rules` of that digest."""
         rows = self.rows(task, "test")[:count]
         figures, skills = learning_figures(compare(runner, runner, rows)), dict[str, list[bool]]()
-        inputs = own_inputs(rows, self.encoder)
-        for check, answer in answer_checks(runner, self.encoder, self.options.skill_requests, inputs):
+        answers = answer_checks(runner, self.encoder, self.options.skill_requests, own_inputs(rows, self.encoder))
+        for check, answer in answers:
             skills.setdefault(check.skill, []).append(check.passes(answer))
-        loss, exact_match = figures["nll_after"], figures["exact_match_after"]
-        return {"loss": loss, "exact_match": exact_match, "rows": len(rows), "skills": skills}
+        on_rows = {"loss": figures["nll_after"], "exact_match": figures["exact_match_after"], "rows": len(rows)}
+        return on_rows | {"skills": skills, "rules": RULES, "answers": [answer.text for _, answer in answers]}
 
     def gsm8k(self, runner: Runner) -> list[bool]:
         """Whether each greedy answer's last number is the reference's."""

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +18,7 @@ from moe_ft.engine.batch import Batch
 from moe_ft.engine.head import Head, kl_per_token
 from moe_ft.engine.runner import Runner
 from moe_ft.errors import UserError
-from moe_ft.example import Example
+from moe_ft.example import Example, shared_length
 from moe_ft.progress import track
 from moe_ft.routing.tap import tap_router
 from moe_ft.routing.usage import count_picks, entropy, watch_routing
@@ -81,12 +82,12 @@ class Comparison:
         """Summed over each example's labelled tokens."""
         return np.array([values[:, TOKEN_FIGURES.index(figure)].sum(dtype=np.float64) for values in self.tokens])
 
-    def at_answer_starts(self, figure: str) -> tuple[np.ndarray, np.ndarray]:
-        """For each example, the sum over its answers' first tokens, and how many answers it has."""
-        starts = [(example.answer_offsets == 0) & example.has_prompt for example in self.examples]
+    def at_answer_starts(self, figure: str, markup: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """For each example, the sum over its answers' first tokens after any `markup`, and how many answers it has."""
+        starts = [_answer_starts(example, markup) for example in self.examples]
         column = TOKEN_FIGURES.index(figure)
         sums = [values[own, column].sum() for values, own in zip(self.tokens, starts, strict=True)]
-        return np.array(sums, np.float64), np.array([own.sum() for own in starts])
+        return np.array(sums, np.float64), np.array([len(own) for own in starts])
 
     def part(self, places: Sequence[int]) -> Comparison:
         """Some of the examples, without the routing totals."""
@@ -98,6 +99,13 @@ class Comparison:
 
     def mean(self, figure: str) -> float:
         return float(self.per_example(figure).sum() / self.counts.sum())
+
+
+def _answer_starts(example: Example, markup: np.ndarray) -> list[int]:
+    """Places among its labelled tokens."""
+    labels, starts = example.ids[example.labelled], np.flatnonzero(example.answer_offsets == 0).tolist()
+    answers = pairwise([*starts, len(labels)]) if example.has_prompt else ()
+    return [start + shared_length(labels[start : end - 1], markup) for start, end in answers]
 
 
 def compare(

@@ -1,6 +1,7 @@
 """The figures of a report, with bootstrap intervals."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from moe_ft.anatomy.layers import ModelLike
+from moe_ft.data.conversation import Conversation, Turn
 from moe_ft.data.encoder import Encoder
 from moe_ft.data.examples import Examples
 from moe_ft.data.sources import Source
@@ -21,6 +23,7 @@ from moe_ft.report.schema import Forgetting, Interval, Learning, Losses
 
 DEFAULT_TOKENS = 8192
 _RESAMPLES = 1000
+_ANSWER = "That zebra."  # words that no template has
 _FLOOR_TOKENS = 96
 
 
@@ -85,12 +88,22 @@ def learning_figures(comparison: Comparison) -> Learning:
     }
 
 
-def forgetting_figures(comparison: Comparison, base: Runner) -> Forgetting:
+def _answer_markup(encoder: Encoder) -> np.ndarray:
+    """The tokens with which the template begins every answer, such as an empty thinking block."""
+    markup = ""
+    if encoder.tokenizer.chat_template:
+        with suppress(UserError):
+            exchange = encoder.first_exchange(Conversation((Turn("user", "Which?"), Turn("assistant", _ANSWER))))
+            markup = exchange.answer.partition(_ANSWER)[0].rstrip(" ")  # a space is part of the next word's token
+    return encoder.tokens.encode(markup)
+
+
+def forgetting_figures(comparison: Comparison, base: Runner, encoder: Encoder) -> Forgetting:
     kl = estimate(comparison.per_example("kl"), comparison.counts)
     agreement = estimate(comparison.per_example("agrees"), comparison.counts)
     overlaps = comparison.per_example("overlap")  # NaN if the two models' experts do not correspond
     overlap = estimate(overlaps, comparison.counts) if np.isfinite(overlaps).all() else None
-    first_kls, answers = comparison.at_answer_starts("kl")
+    first_kls, answers = comparison.at_answer_starts("kl", _answer_markup(encoder))
     first = estimate(first_kls[answers > 0], answers[answers > 0]) if answers.any() else None
     # Whole openings: text cut off from its start is far more sensitive to rounding than what was measured.
     openings = (example.opening(_FLOOR_TOKENS) for example in comparison.examples)
@@ -134,7 +147,10 @@ def measure_forgetting(
     if base is None and not hasattr(overlay_model_of(model) or model, "disable_adapter"):
         raise UserError("This model has no adapter to switch off, so pass the model it was tuned from as `base`.")
     before, after = Runner.base_of(model) if base is None else Runner(base), Runner(model)
+    encoder = Encoder(tokenizer)
     return {
-        name: forgetting_figures(compare(before, after, measured_part(examples, tokens), f"Measuring {name}"), before)
-        for name, examples in original_domains(Encoder(tokenizer), domains).items()
+        name: forgetting_figures(
+            compare(before, after, measured_part(examples, tokens), f"Measuring {name}"), before, encoder
+        )
+        for name, examples in original_domains(encoder, domains).items()
     }

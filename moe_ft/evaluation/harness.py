@@ -79,7 +79,7 @@ class Harness:
                 report["new_by_source"] = self._by_source(desirable, self.preferred.sources)
         for name, examples in self.original.items():
             comparisons[name] = compare(base, tuned, measured_part(examples, self.tokens), f"Measuring {name}")
-            report["original"][name] = forgetting_figures(comparisons[name], base)
+            report["original"][name] = forgetting_figures(comparisons[name], base, self.encoder)
         report["routing"] = {name: _routing(c) for name, c in comparisons.items()}
         report["layers"] = [layer.index for layer in find_layers(tuned.model)]
         report["difficulty"] = difficulty_buckets(list(comparisons.values()))

@@ -1,5 +1,6 @@
 """Asks both models the checkable requests, and scores their answers in pairs."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -20,6 +21,7 @@ _SHARE_OF_RUN = 0.2
 _WORK_OF_A_ROUND = 2 * (700 + 250 * DECODING_WORK)  # one request of each skill, to both models
 _THINKING_TOKENS = 512  # more for a model that cannot switch its thinking off
 _SHOWN_ANSWERS = 24
+_UNFINISHED = "[unfinished thinking]"
 
 
 def requests_within(run_work: float) -> int:
@@ -95,6 +97,10 @@ def answers_to(runner: Runner, encoder: Encoder, wanted: Sequence[Check]) -> lis
     always_thinks = not chat.mentions("enable_thinking") and any(closer in chat.source() for closer in closers)
     limits = [check.limit + _THINKING_TOKENS * always_thinks for check in checks]
     answers = generate_answers(runner, encoder, prompts, limits)
-    for closer in closers:
-        answers = [replace(answer, text=answer.text.rpartition(closer)[2].strip()) for answer in answers]
-    return list(zip(checks, answers, strict=True))
+
+    def without_thinking(answer: Answer) -> Answer:
+        if always_thinks and not answer.stopped and not any(closer in answer.text for closer in closers):
+            return replace(answer, text=_UNFINISHED)
+        return replace(answer, text=re.split("|".join(map(re.escape, closers)), answer.text)[-1].strip())
+
+    return list(zip(checks, map(without_thinking, answers), strict=True))

@@ -20,9 +20,25 @@ def judge(report: Report) -> Verdict:
     learned = _learned_preference(preference) if preference else _learned(new) if new else None
     if quiz := report.get("study"):  # a lower loss does not show that questions get answered
         learned = _learned_facts(quiz)
+    if learned and not preference and got_worse(report):
+        learned = None
     kept = _all_of([_kept_domains(report["original"].values()), kept_skills(report.get("skills", {}).values())])
     budget = report.get("training", {}).get("budget")
     return {"learned": learned, "kept": kept, "ready": _all_of([learned, kept, not budget or budget["met"]])}
+
+
+def got_worse(report: Report) -> list[str]:
+    """What is clearly worse on the new data, whatever its pooled loss does."""
+    sources = report.get("new_by_source") or {}
+    worse = [f"the loss on {name}" for name, source in sources.items() if loss_rose(source)]
+    if new := report.get("new"):
+        before, after = new.get("exact_match_before_interval"), new.get("exact_match_after_interval")
+        worse += ["exact match"] if before and after and after[1] < before[0] else []
+    return worse
+
+
+def loss_rose(new: Learning) -> bool:
+    return new["examples"] >= ENOUGH_ROWS and new["nll_change_interval"][0] > _REAL_FALL * new["nll_before"]
 
 
 def _all_of(answers: Iterable[bool | None]) -> bool | None:

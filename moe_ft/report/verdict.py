@@ -3,7 +3,7 @@
 from math import inf
 from typing import Literal, NamedTuple
 
-from moe_ft.report.judgement import judge
+from moe_ft.report.judgement import got_worse, judge, loss_rose
 from moe_ft.report.schema import Inspection, Learning, Quiz, Report, Skill, Training, Verdict
 from moe_ft.report.tables import mean
 
@@ -63,7 +63,8 @@ def _on_learning(report: Report, judged: Verdict) -> str:
     change = f"loss went from {new['nll_before']:.3g} to {new['nll_after']:.3g}"
     if matches := _exact_matches(new):
         change += f", and exact match from {matches[0]:.0%} to {matches[1]:.0%}"
-    return f"{outcome} the new domain: on {new['examples']} held-out examples, {change}."
+    worse = "".join(f" But {what} got worse." for what in got_worse(report))
+    return f"{outcome} the new domain: on {new['examples']} held-out examples, {change}.{worse}"
 
 
 def _on_questions(quiz: Quiz, accuracy: Skill) -> str:
@@ -122,13 +123,25 @@ def _is_overfitted(report: Report) -> bool:
     training, new = report.get("training", {}), report.get("new")
     trained_loss = training.get("final_loss") if training.get("objective", "sft") == "sft" else None
     budget = training.get("budget")
-    got_worse = budget["unscaled_loss"] > budget["loss"] if budget else _went_back(training)
-    return got_worse or bool(new and trained_loss is not None and trained_loss < 0.5 * new["nll_after"])
+    went_back = budget["unscaled_loss"] > budget["loss"] if budget else _went_back(training)
+    held_out_loss = budget["unscaled_loss"] if budget and "unscaled_loss" in budget else new and new["nll_after"]
+    return went_back or bool(held_out_loss and trained_loss is not None and trained_loss < 0.5 * held_out_loss)
+
+
+def _diverged(report: Report) -> bool:
+    """Both the held-out loss and the training loss ended above where they began."""
+    training, new = report.get("training", {}), report.get("new")
+    if not new or training.get("objective", "sft") != "sft" or training.get("final_loss", 0) <= new["nll_before"]:
+        return False
+    budget = training.get("budget")
+    return budget["unscaled_loss"] > new["nll_before"] if budget else loss_rose(new)
 
 
 def _advice(report: Report, judged: Verdict) -> str:
     training, new = report.get("training", {}), report.get("new")
     budget = training.get("budget")
+    if _diverged(report):
+        return "Training raised the loss. Next, try a lower --learning_rate."
     if budget and not budget["met"]:
         return "Next, raise --max_forgetting."
     if judged["kept"] is False:
@@ -143,6 +156,8 @@ def _advice(report: Report, judged: Verdict) -> str:
         if training.get("method") == "plugin":
             return "Next, try --method lora: new experts only learn data that routers can tell from ordinary text."
         return "Next, try more --num_train_epochs, or a higher --learning_rate."
+    if judged["learned"] is None and got_worse(report):
+        return "Read its answers. Then try a lower --learning_rate, or other --data_weights."
     if judged["learned"] is None:
         return "To be sure that it learned, give more held-out rows with --eval_data."
     if judged["kept"] is None:

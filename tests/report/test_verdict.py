@@ -7,6 +7,7 @@ from moe_ft.report.verdict import verdict
 NEW = {"nll_before": 6.2, "nll_after": 1.0, "nll_change_interval": [-5.5, -4.9], "examples": 40}
 DOMAIN = {"kl": 0.01, "kl_noise_floor": 0.001, "first_token_kl": 0.05, "top1_agreement": 0.96, "tokens": 4000}
 FLAT = {"nll_after": 6.17, "nll_change_interval": [-0.04, -0.02]}
+RISEN = {"nll_after": 8.0, "nll_change_interval": [1.5, 2.1]}
 
 
 def skills(*lost, gained=0):
@@ -27,6 +28,11 @@ def report(new=(), domain=(), **more):
         (report(new={"examples": 2}), (None, True, None)),
         (report(new={"distinct_examples": 2}), (None, True, None)),
         (report(skills=skills(0, gained=3) | {"few": paired_score([(True, False)] * 3)}), (True, None, None)),
+        (
+            report(new={"exact_match_before_interval": [0.7, 0.9], "exact_match_after_interval": [0.3, 0.5]}),
+            (None, True, None),
+        ),
+        (report(new_by_source={"a": NEW, "b": NEW | RISEN}), (None, True, None)),
         (report(new=FLAT), (False, True, False)),
         (report(new={"nll_change_interval": [-1.0, 0.1]}), (None, True, None)),
         (report() | {"new": None}, (None, True, None)),
@@ -61,6 +67,17 @@ def test_a_run_that_a_budget_took_back_says_so_and_is_not_told_to_train_more(uns
     budget = {"met": True, "max_kl": 0.1, "loss": 1.0, "unscaled_loss": unscaled_loss}
     *_, training, last = verdict(report(training={"best_step": 8, "budget": budget}))
     assert "step 8" in training and advice in last
+
+
+@pytest.mark.parametrize("budget", [None, {"met": False, "max_kl": 0.05, "loss": 6.2, "unscaled_loss": 8}])
+def test_a_run_that_diverged_is_told_to_lower_its_rate(budget):
+    given = report({} if budget else RISEN, {"kl": 1}, training={"final_loss": 8, "budget": budget})
+    assert "lower --learning_rate" in verdict(given)[-1]
+
+
+def test_a_run_that_was_scaled_back_is_not_taken_for_overfitted():
+    budget = {"met": True, "max_kl": 0.02, "scale": 0.3, "loss": 4.0, "unscaled_loss": 1.0}
+    assert "higher --max_forgetting" in verdict(report({"nll_after": 4.0}, training={"budget": budget}))[-1]
 
 
 def test_a_checkpoint_is_not_taken_to_have_trained_without_replay():

@@ -33,7 +33,7 @@ from moe_ft.training.folder.names import (
 )
 from moe_ft.training.folder.unrecorded import unrecorded_files
 
-_DOMAIN_SAMPLE_TOKENS = 16_384
+_DOMAIN_SAMPLE_TOKENS, _HELD_OUT_TOKENS = 16_384, 1_000_000  # `eval` should see the rows that the run's report saw
 SavedSettings = dict[str, Any]  # the content of run.yaml: each flag's value
 
 
@@ -145,7 +145,8 @@ class RunFolder:
     def keep_domains(self, domains: dict[str, dict[str, Examples]]) -> None:
         """Token ids from each domain's `train` and `test` parts, for later runs to replay and to measure."""
         kept = {
-            name: {part: _sample_rows(examples) for part, examples in parts.items()} for name, parts in domains.items()
+            name: {part: _sample_rows(examples, part) for part, examples in parts.items()}
+            for name, parts in domains.items()
         }
         self._write_private(DOMAINS_FILE, kept, indent=None)
 
@@ -155,11 +156,12 @@ class RunFolder:
         return {name: {part: _examples_of(rows) for part, rows in parts.items()} for name, parts in kept.items()}
 
 
-def _sample_rows(examples: Examples) -> list[dict[str, Json]]:
+def _sample_rows(examples: Examples, part: str) -> list[dict[str, Json]]:
     """Whole rows, so that a pair stays a pair."""
     examples = examples.shuffled()
     bounds = examples.row_bounds
-    count = bounds[np.searchsorted(bounds, len(take_tokens(examples, _DOMAIN_SAMPLE_TOKENS)))]
+    taken = take_tokens(examples, _DOMAIN_SAMPLE_TOKENS if part == "train" else _HELD_OUT_TOKENS)
+    count = bounds[np.searchsorted(bounds, len(taken))]
     return [
         {**example.to_row(), "desirable": example.desirable, "opens_row": place in bounds}
         for place, example in enumerate(examples[:count])
