@@ -98,6 +98,12 @@ def whole(tensor: Tensor) -> Tensor:
     return tensor.full_tensor() if is_sharded_tensor(tensor) else tensor
 
 
+def own_part(tensor: Tensor) -> Tensor:
+    """The values that this rank holds, outside autograd. Writing to them changes the tensor."""
+    tensor = tensor.detach()
+    return tensor.to_local() if is_sharded_tensor(tensor) else tensor
+
+
 @torch.no_grad()
 def assign(target: Tensor, value: Tensor) -> None:
     """Copy a whole tensor into one that may be sharded."""

@@ -166,6 +166,10 @@ class RunSettings(EvalSettings, SourceSettings, LoadSettings):
         if self.keep_expert_count and "plugin" in self.method:
             raise UserError("--keep_expert_count rules out --method plugin, which adds experts.")
 
+    @property
+    def trains_whole_layers(self) -> bool:
+        return bool({"full", "last"} & set(self.method.split("+")))
+
 
 @dataclass
 class RetentionSettings:

@@ -39,13 +39,13 @@ class Snapshots:
 
     def go_back(self, step: int, loss: Callable[[], float], below: float) -> float | None:
         """To the overlay of `step`, if its `loss` is low enough. Returns that loss, or None if nothing changed."""
-        current = [(tensor, ranks.whole(tensor.detach()).cpu().clone()) for tensor in self.model.overlay.parameters()]
+        current = [(tensor, ranks.own_part(tensor).cpu().clone()) for tensor in self.model.overlay.parameters()]
         ranks.barrier()
         self.model.load_adapter(self.folder / str(step))
         if (found := loss()) < below:
             return found
         for tensor, value in current:
-            ranks.assign(tensor, value)
+            ranks.own_part(tensor).copy_(value)
         return None
 
     @on_first_rank

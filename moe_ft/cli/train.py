@@ -98,9 +98,10 @@ def main(argv: list[str], preset: frozenset[str] = frozenset()) -> None:
     require(parsed, "model", "data", "output_dir")
     settings = build(RunSettings, parsed)
 
-    from moe_ft.engine.hardware import prepare_process
+    from moe_ft.engine.hardware import prepare_process, reuse_freed_memory
     from moe_ft.workflows.train import Run
 
-    args = training_arguments(parsed, rest)  # first, so that the ranks join by --ddp_backend and --ddp_timeout
+    reuse_freed_memory()
+    args = training_arguments(parsed, rest)  # next, so that the ranks join by --ddp_backend and --ddp_timeout
     prepare_process()
     Run(settings, args, parsed.config).execute()

@@ -1,6 +1,5 @@
 """Fewer kernels for a family's norms and rotary embedding, while a pass runs on a GPU."""
 
-import copy
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -37,8 +36,8 @@ def _counts_from_one(module: nn.Module) -> bool:
 
 
 def _stock_norm(module: nn.Module, states: Tensor, weight: Tensor) -> Tensor:
-    twin = copy.copy(module)
-    vars(twin)["weight"] = weight
+    twin = object.__new__(type(module))  # FSDP's classes cannot be copied
+    vars(twin).update(vars(module), weight=weight)
     return type(module).forward(twin, states)
 
 
@@ -77,7 +76,8 @@ def fused_layers(model: PreTrainedModel) -> Iterator[None]:
             if is_norm and "forward" not in vars(module):
                 vars(module)["forward"] = partial(_fused_norm, module)
                 stack.callback(vars(module).pop, "forward")
-        family = sys.modules[type(model).__module__]
+        homes = (kind.__module__ for kind in type(model).__mro__)  # FSDP gives the model a class of its own
+        family = sys.modules[next(home for home in homes if not home.startswith("torch."))]
         stock = getattr(family, _ROTARY, None)
         if stock and not isinstance(stock, partial):
             stack.enter_context(compat.temporarily(family, **{_ROTARY: partial(_fused_rotary, stock)}))

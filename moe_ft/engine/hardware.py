@@ -88,7 +88,11 @@ def default_device() -> torch.device:
     kind = torch.accelerator.current_accelerator(check_available=True)
     if kind is None:
         return torch.device("cpu")
-    return torch.device(kind.type, _backend(kind).current_device() if profile_of(kind).is_gpu else 0)
+    if not profile_of(kind).is_gpu:
+        return torch.device(kind.type, 0)
+    if (local_rank := int(os.environ.get("LOCAL_RANK", 0))) > 0:  # a script may load its model before Trainer does this
+        _backend(kind).set_device(local_rank % _backend(kind).device_count())
+    return torch.device(kind.type, _backend(kind).current_device())
 
 
 def has_gpu() -> bool:
@@ -205,11 +209,13 @@ def idle_gpus(device: torch.device) -> int:
 
 
 def total_memory(device: torch.device) -> int:
-    """For this process. Those of one machine share the host's, and a desktop may hold some of a GPU's."""
-    if (profile := profile_of(device)).is_gpu:
+    """For one process: the least that any rank has, so that all plan alike. Every rank must call this."""
+    if (profile := profile_of(device)).is_gpu:  # a desktop or another program may hold some of it
         free, total = _backend(device).mem_get_info(device)
-        return min(total, free + _backend(device).memory_reserved(device) + int(profile.runtime_bytes))
-    return psutil.virtual_memory().total // _local_processes()
+        own = min(total, free + _backend(device).memory_reserved(device) + int(profile.runtime_bytes))
+    else:
+        own = psutil.virtual_memory().total // _local_processes()
+    return min(ranks.from_all(own))
 
 
 def free_memory(device: torch.device) -> int:
@@ -234,7 +240,11 @@ def peak_memory(device: torch.device) -> int:
 
 
 def reuse_freed_memory() -> None:
-    """Have glibc keep freed activations for the next step: touching fresh pages costs as much as computing them."""
+    """Call this before the first use of a GPU, when torch reads its allocator's settings."""
+    if sys.platform == "linux" and "PYTORCH_CUDA_ALLOC_CONF" not in os.environ:
+        # Nearly every pass has new shapes, which would fragment a GPU's memory.
+        os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
+    # Have glibc keep freed activations for the next step: touching fresh pages costs as much as computing them.
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
@@ -244,9 +254,6 @@ def reuse_freed_memory() -> None:
 def prepare_process() -> None:
     """For commands, which own their process. Under a launcher this joins the other ranks, also on CPUs."""
     reuse_freed_memory()
-    if sys.platform == "linux" and "PYTORCH_CUDA_ALLOC_CONF" not in os.environ:
-        # Nearly every pass has new shapes, which would fragment a GPU's memory.
-        os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         from accelerate import PartialState
 

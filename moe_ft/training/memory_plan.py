@@ -38,6 +38,7 @@ class Workload:
     shield: bool = False
     skips_held: bool = True  # as one process does, with LoRA that the shield holds at zero
     shards: int = 1
+    is_replicated: bool = False  # under DDP, which copies the gradients into buckets
     longest: int = 0  # tokens in one example
     overlay_shards: int = 1  # above 1 where whole layers train, and are sharded as the base is
     is_eager: bool = False  # transformers' eager attention, which holds all of its scores
@@ -55,7 +56,7 @@ class Footprint:
         held = 4 * shapes.held * work.shield
         return {
             "weights": self._weights,
-            "overlay and gradients": 2 * self._overlay - held * work.skips_held,
+            "overlay and gradients": (2 + work.is_replicated) * self._overlay - held * work.skips_held,
             "optimiser": (self._overlay - held) / 4 * optimizer_bytes(work.optimizer),
             "activations": max(self._activations(), 4 * shapes.damped * work.shield),  # copied around each update
             "retention": self._retention,
@@ -223,6 +224,7 @@ class LoadedPlan:
             shield=args.retains and args.shield,
             skips_held=ranks.world_size() == 1 and not model.overlay.has_learned("lora_b"),
             shards=shards,
+            is_replicated=ranks.world_size() > shards,
             overlay_shards=shards if gathers else 1,
             is_eager=state_of(model).keeps_stock_attention and attention == "eager",
         )

@@ -97,7 +97,7 @@ class Planner:
         float_bytes, shards = compute_dtype(settings, self.device).itemsize, max(settings.fsdp_size, settings.ep_size)
         stored = min(getattr(self.config.dtype, "itemsize", 4), float_bytes)
         budget = args.token_budget or profile.token_budget
-        gathers = shards > 1 and self._trains_whole_layers
+        gathers = shards > 1 and self.settings.trains_whole_layers
         work = Workload(
             profile=profile,
             float_bytes=float_bytes,
@@ -109,6 +109,7 @@ class Planner:
             shield=args.retains and args.shield,
             skips_held=max(shards, ranks.world_size()) == 1,
             shards=shards,
+            is_replicated=ranks.world_size() > shards,
             overlay_shards=shards if gathers else 1,
             is_eager=settings.attn_implementation == "eager",
         )
@@ -118,10 +119,6 @@ class Planner:
 
     def _with(self, flags: Flags) -> RunSettings:
         return replace(self.settings, **{name: value for name, value in flags.items() if hasattr(self.settings, name)})
-
-    @property
-    def _trains_whole_layers(self) -> bool:
-        return bool({"full", "last"} & set(self.settings.method.split("+")))
 
     def length_limit(self) -> Limit:
         return length_limit(self.config, lambda longest: self._footprint({}, longest, None).fits(self.memory))
@@ -177,8 +174,8 @@ class Planner:
             savings.append(("token_budget", longest))
         if not (self.args.checkpointing_is_automatic or self.args.activation_checkpointing):
             savings.append(("activation_checkpointing", True))
-        if "optim" not in dict(self._economies({})):
-            savings.append(("optim", "adafactor" if self._trains_whole_layers else _LEAN_ADAM))
+        if "optim" not in dict(self._economies({})) and not (settings.sharded and settings.trains_whole_layers):
+            savings.append(("optim", "adafactor" if self.settings.trains_whole_layers else _LEAN_ADAM))
         if settings.quantize != "nf4" and not settings.sharded and not self.published:
             savings += [("quantize", "int8"), ("quantize", "nf4")]
         return savings + [("layers", f"last:{layers // part}") for part in (2, 4, 8) if layers // part]

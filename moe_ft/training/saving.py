@@ -143,9 +143,9 @@ class SavingTrainer(OpenTrainer):
         self._note_early_stop()
         folder = publish_checkpoint(self._write_checkpoint, self.state, self._output, self.args.save_total_limit)
         self._last_saved = self.state.global_step, self.stopped_early
-        if folder and self.args.push_to_hub and self.args.hub_strategy != "end" and ranks.rank() == 0:
-            try:
-                hub.push(folder, self._destination(), "overlay")
+        if folder and self.args.push_to_hub and self.args.hub_strategy != "end":
+            try:  # the other ranks wait here, and not in a collective that would time out
+                on_first_rank(hub.push)(folder, self._destination(), "overlay")
             except UserError as error:
                 say(f"Training goes on. {error}")
 

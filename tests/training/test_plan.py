@@ -1,9 +1,14 @@
+import os
 import re
 
 import pytest
+import torch
 from transformers import AutoConfig
 
+from moe_ft import MoETrainingArguments
 from moe_ft.engine import hardware
+from moe_ft.settings import RunSettings
+from moe_ft.training.planning import Planner
 from tests.conftest import cli, train_flags
 from tests.tiny import tiny_model
 
@@ -103,3 +108,25 @@ def test_the_advice_starts_with_what_costs_least(flags, advice, qwen3_30b, capsy
 )
 def test_what_train_would_refuse_gets_no_plan(flags, cause, base, refused):
     assert cause in refused("plan --model", base, flags)
+
+
+def test_ddps_buckets_are_a_third_copy_of_the_overlay(base, monkeypatch):
+    def planned():
+        planner = Planner(
+            RunSettings(model=str(base)), MoETrainingArguments(replay="none"), torch.device("cpu"), 10**11
+        )
+        return planner.plan(64).footprint.training()["overlay and gradients"]
+
+    alone = planned()
+    monkeypatch.setattr("moe_ft.ranks.world_size", lambda: 2)
+    assert planned() == 1.5 * alone
+
+
+def test_the_allocator_is_set_before_trainers_arguments_touch_a_gpu(base, data, tmp_path, monkeypatch):
+    def stop(*_):
+        raise SystemExit(os.environ.get("PYTORCH_ALLOC_CONF"))
+
+    monkeypatch.delenv("PYTORCH_ALLOC_CONF", raising=False)
+    monkeypatch.setattr("moe_ft.cli.train.training_arguments", stop)
+    with pytest.raises(SystemExit, match="expandable_segments"):
+        cli(*train_flags(base, data, tmp_path / "run"))

@@ -1,7 +1,9 @@
 import json
+import os
 import subprocess
 import sys
 
+import psutil
 import pytest
 from torch.testing import assert_close
 
@@ -78,10 +80,25 @@ def test_ranks_that_use_disjoint_experts(route, base, train, tmp_path):
     assert_close(overlay(tmp_path / "two"), overlay(tmp_path / "one"), atol=1e-5, rtol=1e-3)
 
 
-def test_combinations_that_cannot_work_are_refused(base, data, tmp_path):
-    assert "do not work on a sharded" in run(
-        train_flags(base, data, tmp_path / "run", "--fsdp_size 2 --quantize nf4"), tmp_path / "log", 2, status=2
+@pytest.mark.parametrize(
+    "flags, cause",
+    [("--quantize nf4", "do not work on a sharded"), ("--method full --optim adafactor", "cannot train sharded")],
+)
+def test_combinations_that_cannot_work_are_refused(flags, cause, base, data, tmp_path):
+    assert cause in run(
+        train_flags(base, data, tmp_path / "run", "--fsdp_size 2", flags), tmp_path / "log", 2, status=2
     )
+
+
+def starve_the_second_rank():
+    memory = psutil.virtual_memory()
+    psutil.virtual_memory = lambda: memory._replace(total=1000) if os.environ["RANK"] == "1" else memory
+
+
+def test_all_ranks_plan_for_the_least_memory(base, data, tmp_path):
+    """Otherwise the first would go on alone."""
+    run(train_flags(base, data, tmp_path / "run"), tmp_path / "log", 2, starve_the_second_rank, status=2)
+    assert not (tmp_path / "run").exists()
 
 
 @pytest.mark.exhaustive

@@ -1,5 +1,6 @@
 """Refuses flags that could not act, before any weights load."""
 
+import re
 from importlib.util import find_spec
 
 from transformers import IntervalStrategy
@@ -34,6 +35,8 @@ def check_combinations(settings: RunSettings, args: MoETrainingArguments) -> Non
     """The part of `check_flags` that holds on any machine, which is all that `plan` can judge."""
     if settings.sharded and (settings.quantize or settings.tasks or args.fp16):
         raise UserError("--quantize, --tasks and --fp16 do not work on a sharded model. Drop them, or use DDP.")
+    if settings.sharded and settings.trains_whole_layers and re.search("adafactor|8bit|bnb", args.optimizer_name):
+        raise UserError(f"--optim {args.optimizer_name} cannot train sharded layers. Drop it, or use DDP.")
     is_lora_alone = method_of(settings) == "lora" and settings.router != "train"
     if args.push_to_hub and args.hub_format == "peft" and not is_lora_alone:
         raise UserError("--hub_format peft needs --method lora with frozen routers.")
