@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TypedDict, Unpack
@@ -11,7 +12,7 @@ import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from moe_ft.data.chat.exchanges import Exchange
-from moe_ft.data.chat.format import ChatFormat, any_of
+from moe_ft.data.chat.format import MARK, ChatFormat, any_of
 from moe_ft.data.chat.renderer import Renderer
 from moe_ft.data.chat.transcript import Transcript
 from moe_ft.data.conversation import Conversation, Json, Notes, Preference, Rated, Text, Turn
@@ -90,6 +91,16 @@ class Encoder:
     def first_exchange(self, conversation: Conversation) -> Exchange:
         """The first answer that is trained and its prompt, as text."""
         return self._renderer.exchanges(conversation, Counter())[0]
+
+    def answer_markup(self, **options: object) -> str:
+        """What the template begins every answer with, such as an empty thinking block."""
+        if self.tokenizer.chat_template:
+            with suppress(UserError):
+                exchange = self.first_exchange(
+                    Conversation((Turn("user", "?"), Turn("assistant", MARK)), options=options)
+                )
+                return exchange.answer.partition(MARK)[0].rstrip(" ")  # a space is part of the next word's token
+        return ""
 
     def require_named_columns(self) -> None:
         """Call this once the data that the column flags are for has been loaded."""

@@ -1,7 +1,6 @@
 """The figures of a report, with bootstrap intervals."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
@@ -9,7 +8,6 @@ import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from moe_ft.anatomy.layers import ModelLike
-from moe_ft.data.conversation import Conversation, Turn
 from moe_ft.data.encoder import Encoder
 from moe_ft.data.examples import Examples
 from moe_ft.data.sources import Source
@@ -23,7 +21,6 @@ from moe_ft.report.schema import Forgetting, Interval, Learning, Losses
 
 DEFAULT_TOKENS = 8192
 _RESAMPLES = 1000
-_ANSWER = "That zebra."  # words that no template has
 _FLOOR_TOKENS = 96
 
 
@@ -88,22 +85,12 @@ def learning_figures(comparison: Comparison) -> Learning:
     }
 
 
-def _answer_markup(encoder: Encoder) -> np.ndarray:
-    """The tokens with which the template begins every answer, such as an empty thinking block."""
-    markup = ""
-    if encoder.tokenizer.chat_template:
-        with suppress(UserError):
-            exchange = encoder.first_exchange(Conversation((Turn("user", "Which?"), Turn("assistant", _ANSWER))))
-            markup = exchange.answer.partition(_ANSWER)[0].rstrip(" ")  # a space is part of the next word's token
-    return encoder.tokens.encode(markup)
-
-
 def forgetting_figures(comparison: Comparison, base: Runner, encoder: Encoder) -> Forgetting:
     kl = estimate(comparison.per_example("kl"), comparison.counts)
     agreement = estimate(comparison.per_example("agrees"), comparison.counts)
     overlaps = comparison.per_example("overlap")  # NaN if the two models' experts do not correspond
     overlap = estimate(overlaps, comparison.counts) if np.isfinite(overlaps).all() else None
-    first_kls, answers = comparison.at_answer_starts("kl", _answer_markup(encoder))
+    first_kls, answers = comparison.at_answer_starts("kl", encoder.tokens.encode(encoder.answer_markup()))
     first = estimate(first_kls[answers > 0], answers[answers > 0]) if answers.any() else None
     # Whole openings: text cut off from its start is far more sensitive to rounding than what was measured.
     openings = (example.opening(_FLOOR_TOKENS) for example in comparison.examples)

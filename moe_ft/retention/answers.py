@@ -21,7 +21,7 @@ def around_a_request(encoder: Encoder) -> tuple[str, str]:
     """The template's text before a request, and from there to the answer itself, past an empty thinking block."""
     request = Conversation((Turn("user", MARK),), options={"enable_thinking": False})
     before, _, after = encoder.prompt_text(request).partition(MARK)
-    return before, after
+    return before, after + encoder.answer_markup(enable_thinking=False)
 
 
 def _leads(encoder: Encoder) -> list[str]:

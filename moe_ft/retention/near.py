@@ -56,6 +56,7 @@ def near_starts(encoder: Encoder, broad: BroadSample, inputs: Sequence[str], tok
     That token decides whether the new task takes over, and the requests share the input's tokens.
     """
     starts: list[Sample] = []
+    markup = encoder.answer_markup(enable_thinking=False)
     budget = tokens * KINDS["near"][0] if count_of("near", tokens) and broad.exchanges else 0
     instructions, exchanges = cycle(map(_about_the_above, reversed(broad.instructions))), cycle(broad.exchanges)
     for number, text in enumerate(reversed(inputs)):
@@ -64,7 +65,8 @@ def near_starts(encoder: Encoder, broad: BroadSample, inputs: Sequence[str], tok
         requests = next(instructions), next(instructions), next(exchanges)[0].content
         budget -= len("".join([text, *requests])) / _CHARACTERS_A_TOKEN + len(requests) * _TEMPLATE_TOKENS
         for request in requests:
-            if (prompt := prompt_of(answer_to("near", 0, user(text, request)), encoder)) is not None:
+            ask = replace(answer_to("near", 0, user(text, request)), opener=markup)
+            if (prompt := prompt_of(ask, encoder)) is not None:
                 starts.append(start_of_an_answer(prompt, "near", f"input {number}"))
     return starts
 

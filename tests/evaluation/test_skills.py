@@ -11,7 +11,6 @@ from moe_ft.evaluation import skills
 from moe_ft.evaluation.answers import Answer
 from moe_ft.evaluation.checks import make_checks
 from moe_ft.evaluation.comparison import TOKEN_FIGURES, Comparison
-from moe_ft.evaluation.forgetting import _answer_markup
 from moe_ft.example import Example
 from moe_ft.retention.sampling import OPENERS
 from moe_ft.training.folder.run import RunFolder
@@ -129,7 +128,8 @@ def test_first_token_kl_is_taken_past_the_templates_markup(name):
     encoder = Encoder(tokenizer_for(name))
     examples = list(encoder.load([{"prompt": "Say it.", "completion": "X marks it."}]))
     tokens = [np.tile(one.ids[one.labelled][:, None], len(TOKEN_FIGURES)) for one in examples]  # each figure is the id
-    (first,), (count,) = Comparison(examples, tokens, {}).at_answer_starts("kl", _answer_markup(encoder))
+    markup = encoder.tokens.encode(encoder.answer_markup())
+    (first,), (count,) = Comparison(examples, tokens, {}).at_answer_starts("kl", markup)
     assert encoder.tokens.decode([int(first)]) == "X" and count == 1
 
 

@@ -1,14 +1,18 @@
+from types import SimpleNamespace
+
 import pytest
 from datasets import Dataset
 from trl import SFTConfig, SFTTrainer
 
 from moe_ft import MoEAdapter, protect
 from moe_ft.callbacks import AnchorCallback, ShieldCallback
+from moe_ft.data.conversation import Turn
 from moe_ft.data.encoder import Encoder
 from moe_ft.data.examples import Examples
 from moe_ft.example import Example
 from moe_ft.retention.answers import labelled_at_answers, opening_symbols
 from moe_ft.retention.job import Job
+from moe_ft.retention.near import near_starts
 from moe_ft.retention.replay import gather_replay
 from moe_ft.retention.sampling import Sample, kind_of
 from moe_ft.retention.starts import answer_starts
@@ -46,6 +50,15 @@ def test_thinking_is_no_symbol_and_cuts_end_after_it():
     text = Example.of(encoder.tokens.encode("abcdefghijk"))
     (cut,) = answer_starts([Sample(text.ids, text.labelled, kind="text")], encoder)
     assert encoder.tokens.decode(cut.ids[:-1]).endswith("assistant\n<think>\n\n</think>\n\n")
+
+
+def test_cuts_end_where_the_answer_begins_in_a_model_that_always_thinks():
+    encoder = Encoder(tokenizer_for("gptoss"))
+    text = Example.of(encoder.tokens.encode("abcdefghijk"))
+    (cut,) = answer_starts([Sample(text.ids, text.labelled, kind="text")], encoder)
+    broad = SimpleNamespace(instructions=["Sum it up."], exchanges=[(Turn("user", "Why?"),)])
+    near = near_starts(encoder, broad, ["My card."], 10_000)[0]
+    assert all(encoder.tokens.decode(one.ids[:-1]).endswith("<|channel|>final<|message|>") for one in (cut, near))
 
 
 @pytest.mark.parametrize("answer, has_some", [("<b>", True), ('<tool_call>{"name": "tide"}', False)])
