@@ -131,7 +131,7 @@ def _is_overfitted(report: Report) -> bool:
 def _diverged(report: Report) -> bool:
     """Both the held-out loss and the training loss ended above where they began."""
     training, new = report.get("training", {}), report.get("new")
-    if not new or training.get("objective", "sft") != "sft" or training.get("final_loss", 0) <= new["nll_before"]:
+    if not new or training.get("objective", "sft") != "sft" or (training.get("final_loss") or 0) <= new["nll_before"]:
         return False
     budget = training.get("budget")
     return budget["unscaled_loss"] > new["nll_before"] if budget else loss_rose(new)
