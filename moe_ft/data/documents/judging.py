@@ -128,7 +128,8 @@ def _gives(answer: str, question: str, reference: str, passage: str) -> bool:
     if wanted_numbers or wanted_names:
         beyond_the_title = {name for name in wanted_names if name not in passage.partition("\n")[0].lower()}
         wanted_names = beyond_the_title if beyond_the_title or wanted_numbers else wanted_names
-        return wanted_numbers <= given and all(has_word(with_plain_amounts(answer), name) for name in wanted_names)
+        plain_answer = with_plain_amounts(answer)
+        return wanted_numbers <= given and all(has_word(plain_answer, name) for name in wanted_names)
     if _VERDICT.match(reference) and _VERDICT.match(answer):  # and they agree, or this would be a contradiction
         return True
     wanted = added & terms(passage) or added or terms(reference)

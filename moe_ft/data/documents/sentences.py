@@ -22,8 +22,10 @@ _LOOKED_BACK = 12
 
 def _is_wrapped_prose(end: re.Match[str]) -> bool:
     """In a fact sheet, the line before has a label too."""
+    if not end["field"]:
+        return False
     line_start = end.string.rfind("\n", 0, end.start()) + 1
-    return bool(end["field"]) and not re.match(r"[^\n:]{1,30}:(\s|$)", end.string[line_start : end.start()])
+    return not re.match(r"[^\n:]{1,30}:(\s|$)", end.string[line_start : end.start()])
 
 
 def sentences(text: str) -> list[str]:

@@ -45,10 +45,9 @@ def read_pdf(path: Path) -> Pdf:
 
 
 def _lines_and_ruled_tables(page: Page, words: list[Span]) -> Iterator[Line | str]:
-    is_upright = 2 * sum(char["matrix"][0] > abs(char["matrix"][1]) for char in page.chars) > len(
-        page.chars
-    )  # or else the words were turned
-    tables = {table.bbox: rows for table in page.find_tables() if is_upright and (rows := ruled_rows(table, words))}
+    upright = sum(char["matrix"][0] > abs(char["matrix"][1]) for char in page.chars)
+    found = page.find_tables() if 2 * upright > len(page.chars) else []  # turned words no longer match the rules
+    tables = {table.bbox: rows for table in found if (rows := ruled_rows(table, words))}
     waiting = dict(tables)
     for box, own in groupby(words, key=lambda word: next((box for box in tables if is_within(word, box)), None)):
         if box is None:
