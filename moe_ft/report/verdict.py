@@ -4,7 +4,7 @@ from math import inf
 from typing import Literal, NamedTuple
 
 from moe_ft.report.judgement import got_worse, judge, loss_rose
-from moe_ft.report.schema import Inspection, Learning, Quiz, Report, Skill, Training, Verdict
+from moe_ft.report.schema import Budget, Inspection, Learning, Quiz, Report, Skill, Training, Verdict
 from moe_ft.report.tables import mean
 
 _STAGES: tuple[Literal["before", "after"], ...] = "before", "after"
@@ -119,12 +119,18 @@ def _went_back(training: Training) -> bool:
     return (training.get("best_step") or inf) < training.get("steps", 0)
 
 
+def _scalable_budget(training: Training) -> Budget | None:
+    """Runs of release 0.1 did not record the loss before scaling."""
+    budget = training.get("budget")
+    return budget if budget and "unscaled_loss" in budget else None
+
+
 def _is_overfitted(report: Report) -> bool:
     training, new = report.get("training", {}), report.get("new")
     trained_loss = training.get("final_loss") if training.get("objective", "sft") == "sft" else None
-    budget = training.get("budget")
+    budget = _scalable_budget(training)
     went_back = budget["unscaled_loss"] > budget["loss"] if budget else _went_back(training)
-    held_out_loss = budget["unscaled_loss"] if budget and "unscaled_loss" in budget else new and new["nll_after"]
+    held_out_loss = budget["unscaled_loss"] if budget else new and new["nll_after"]
     return went_back or bool(held_out_loss and trained_loss is not None and trained_loss < 0.5 * held_out_loss)
 
 
@@ -133,7 +139,7 @@ def _diverged(report: Report) -> bool:
     training, new = report.get("training", {}), report.get("new")
     if not new or training.get("objective", "sft") != "sft" or (training.get("final_loss") or 0) <= new["nll_before"]:
         return False
-    budget = training.get("budget")
+    budget = _scalable_budget(training)
     return budget["unscaled_loss"] > new["nll_before"] if budget else loss_rose(new)
 
 

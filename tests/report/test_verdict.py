@@ -80,5 +80,11 @@ def test_a_run_that_was_scaled_back_is_not_taken_for_overfitted():
     assert "higher --max_forgetting" in verdict(report({"nll_after": 4.0}, training={"budget": budget}))[-1]
 
 
+@pytest.mark.parametrize("final_loss", [0.9, 8])
+def test_a_budget_of_the_first_release_gets_advice(final_loss):
+    training = {"final_loss": final_loss, "budget": {"met": True, "max_kl": 0.1, "loss": 1.0}}
+    assert "ready to export" in verdict(report(training=training))[-1]
+
+
 def test_a_checkpoint_is_not_taken_to_have_trained_without_replay():
     assert "--replay self" not in verdict(report(domain={"kl": 1}) | {"training": {}})[-1]
