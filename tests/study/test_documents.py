@@ -336,6 +336,16 @@ def test_a_web_page_says_what_its_reader_would_see(body, statements, tmp_path):
     assert statements_in(tmp_path) == statements
 
 
+def test_a_word_file_that_unpacks_too_large_is_refused_before_it_is_parsed(tmp_path, monkeypatch):
+    with zipfile.ZipFile(tmp_path / "a.docx", "w", zipfile.ZIP_DEFLATED) as file:
+        file.writestr("word/document.xml", b" " * 2**26)
+    parsed = []
+    monkeypatch.setattr("moe_ft.data.documents.converters._as_shown", lambda xml: parsed.append(1) or xml)
+    with pytest.raises(UserError, match="Cannot read"):
+        statements_in(tmp_path)
+    assert not parsed
+
+
 def test_hidden_text_in_word_is_left_out(tmp_path):
     runs = [f"<w:r><w:rPr><w:vanish{on}/></w:rPr><w:t>{n}</w:t></w:r>" for n, on in ((5, ""), (20, ' w:val="0"'))]
     write_word_file(tmp_path / "a.docx", f"<w:p>{''.join(runs)}</w:p>")

@@ -9,6 +9,7 @@ from typing import Any, BinaryIO
 
 from bs4 import BeautifulSoup, Tag
 from markitdown import DocumentConverterResult, StreamInfo
+from markitdown.converter_utils.docx.pre_process import pre_process_docx
 from markitdown.converters import DocxConverter, HtmlConverter
 
 from moe_ft.data.documents.merged_cells import unmerge
@@ -61,8 +62,8 @@ class _Word(DocxConverter):
         self._html_converter = _WebPage()  # a Word file is read by way of HTML
 
     def convert(self, file_stream: BinaryIO, stream_info: StreamInfo, **options: Any) -> DocumentConverterResult:
-        visible = BytesIO()
-        with zipfile.ZipFile(file_stream) as given, zipfile.ZipFile(visible, "w") as copy:
+        checked, visible = pre_process_docx(file_stream), BytesIO()  # which refuses a file that unpacks too large
+        with zipfile.ZipFile(checked) as given, zipfile.ZipFile(visible, "w") as copy:
             for name in given.namelist():
                 copy.writestr(name, _as_shown(given.read(name)) if name == _WORD_TEXT else given.read(name))
         return super().convert(visible, stream_info, **options)
